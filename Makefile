@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN = .venv/bin
+export DGLBACKEND = pytorch
+
+.PHONY: demo test test-gpu lint bench docs
+
+# Python 3.11 and pip are all that is needed. The demo installs only what it uses.
+.venv/.demo: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[torch]" numpy
+	touch $@
+
+.venv/.dev: .venv/.demo
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+
+test-gpu: .venv/.dev
+	$(BIN)/python -c "import torch; exit(0 if torch.cuda.is_available() else 'no CUDA device found')"
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python benchmarks/overhead.py --device cuda lm-large
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/overhead.py
+
+docs: .venv/.dev
+	$(BIN)/python scripts/write_codes_page.py

@@ -1,0 +1,3 @@
+from torchsan.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Family `graph`: the indices of a sparse tensor, checked as it is built."""

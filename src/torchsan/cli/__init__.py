@@ -1,0 +1,21 @@
+"""The command line. Only `run` ever leads to an import of torch."""
+
+from __future__ import annotations
+
+import click
+
+from torchsan.cli.codes import codes
+from torchsan.cli.explain import explain
+from torchsan.cli.run import run
+
+
+@click.group(
+    commands=[run, explain, codes], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="torchsan")
+def torchsan() -> None:
+    """A sanitizer for PyTorch programs. Start with: torchsan run train.py"""
+
+
+def main() -> None:
+    torchsan(prog_name="torchsan")

@@ -1,0 +1,58 @@
+"""`torchsan codes`."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import get_args
+
+import click
+
+from torchsan.findings import Family, catalogue
+
+
+@click.command()
+@click.argument("code", required=False)
+def codes(code: str | None) -> None:
+    """List the finding codes, or show one in full."""
+    if code is None:
+        click.echo(_listing())
+        return
+    try:
+        click.echo(page(catalogue.lookup(code)))
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def _listing() -> str:
+    entries = catalogue.codes().values()
+    width = max(len(entry.name) for entry in entries)
+    lines = []
+    for family in get_args(Family):
+        lines.append(family)
+        lines += [f"  {e.name:{width}}  {e.summary}" for e in entries if e.family == family]
+    return "\n".join([*lines, "", "`torchsan codes CODE` shows one in full."])
+
+
+def page(entry: catalogue.Code) -> str:
+    """One entry, as text that is also Markdown."""
+
+    def prose(text: str) -> str:
+        return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
+
+    def program(text: str) -> str:
+        return textwrap.indent(text.strip("\n"), "    ")
+
+    command = "torchsan explain" if entry.log else f"torchsan run {entry.options}".strip()
+    silence = f"To silence it: `--ignore {entry.name}`, or `# torchsan: ignore[{entry.name}]` on the line."
+    parts = [
+        f"## {entry.name}",
+        prose(f"Family `{entry.family}`: {entry.summary}."),
+        prose(entry.meaning),
+        f"`{command}` reports it for:",
+        program(entry.faulty),
+        prose(f"The fix: {entry.fix}"),
+        program(entry.mended),
+        prose(f"When it is intended: {entry.intended}"),
+        "" if entry.log else prose(silence),
+    ]
+    return "\n\n".join(part for part in parts if part)

@@ -1,0 +1,8 @@
+"""`torchsan explain`."""
+
+import click
+
+
+@click.command()
+def explain() -> None:
+    raise click.UsageError("not built yet")

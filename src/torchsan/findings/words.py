@@ -1,0 +1,15 @@
+"""Numbers and names as messages spell them."""
+
+from __future__ import annotations
+
+
+def number(value: float | complex) -> str:
+    return str(value) if isinstance(value, int) else f"{value:.6g}"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,1 @@
+"""Hooks into the libraries and tools that people train with."""

@@ -1,0 +1,1 @@
+"""Findings as people read them: terminal, Markdown and HTML. Nothing here needs torch."""

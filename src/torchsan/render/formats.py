@@ -1,0 +1,33 @@
+"""A report as a file, in the format that its suffix names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from torchsan import files
+from torchsan.findings import Report
+
+FORMATS: dict[str, Callable[[Report], str]] = {".json": Report.to_json}
+
+
+def check_writable(path: Path) -> None:
+    """Raise ValueError, with the cause, if a report could not be written to `path`."""
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"the report {path} must end in {', '.join(FORMATS)}")
+    folder = path.resolve().parent
+    if path.is_dir():
+        raise ValueError(f"cannot write the report {path}: it is a folder")
+    if not folder.is_dir():
+        raise ValueError(f"cannot write the report {path}: the folder {folder} does not exist")
+    probe = folder / f".{path.name}.{os.getpid()}.tmp"
+    try:
+        probe.touch()
+        probe.unlink()
+    except OSError as error:
+        raise ValueError(f"cannot write the report {path}: {error.strerror}") from None
+
+
+def write_report(report: Report, path: Path) -> None:
+    files.write_text(path, FORMATS[path.suffix.lower()](report))
