@@ -1,0 +1,112 @@
+"""The bad elements of a tensor, as plain facts, and the base of the rules that look for them."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.preconditions import Rule
+from torchsan.findings.words import dtype_name
+
+INDEX_DTYPES = frozenset({torch.int64, torch.int32})
+FLOAT_DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
+ROWS_LISTED = 20
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view without the repeats that `expand` made. Message passing widens its index that way."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
+
+
+def extremes(tensor: Tensor) -> tuple[Any, Any]:
+    """The least and the greatest element of a tensor that has some. Both are NaN if one is."""
+    low, high = unexpanded(tensor).aminmax()
+    return low.item(), high.item()
+
+
+@dataclass(frozen=True)
+class Offence:
+    """What is wrong with a tensor. It holds no tensor, so a hint may keep it."""
+
+    value: Any
+    """The first offender in row-major order."""
+    bound: int | None
+    position: list[int]
+    count: int
+    rows: list[int]
+    shape: list[int]
+    dtype: str
+    low: Any
+    high: Any
+    """With `low`, the extremes of the good and the bad values together."""
+
+    @classmethod
+    def of(
+        cls, values: Tensor, offenders: Tensor, bound: int | None, read: Tensor | None = None
+    ) -> Offence:
+        """`read` marks the values that count, where some are padding."""
+        flat = offenders.reshape(-1)
+        first = int(flat.byte().argmax())
+        position = []
+        for size in reversed(values.shape):
+            first, index = divmod(first, size)
+            position.insert(0, index)
+        bad_rows = flat.view(len(values), -1).any(1).nonzero() if values.dim() else flat[:0]
+        low, high = extremes(values if read is None else values[read])
+        return cls(
+            value=values[tuple(position)].item(),
+            bound=bound,
+            position=position,
+            count=int(flat.sum()),
+            rows=bad_rows.flatten()[:ROWS_LISTED].tolist(),
+            shape=list(values.shape),
+            dtype=dtype_name(values.dtype),
+            low=low,
+            high=high,
+        )
+
+    @property
+    def total(self) -> int:
+        return torch.Size(self.shape).numel()
+
+    @property
+    def details(self) -> dict[str, Any]:
+        keys = ("value", "bound", "count", "position", "rows", "shape", "dtype")
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+
+    def label(self, things: str, state: str) -> str:
+        """Such as `3 of 64 labels are out of range, the first at [5]`."""
+        if self.total == 1:
+            return ""
+        if self.count == 1:
+            return f"1 of {self.total:,} {things} is {state}, at {self.position}"
+        return (
+            f"{self.count:,} of {self.total:,} {things} are {state}, the first at {self.position}"
+        )
+
+
+@dataclass
+class EachElement(Rule):
+    """A rule that each element keeps or breaks by itself."""
+
+    @abstractmethod
+    def offenders(self, values: Tensor) -> Tensor:
+        """Which of `values` break the rule, computed without a sync."""
+
+    def broken(self) -> Tensor:
+        return self.offenders(unexpanded(self.subject)).any()
+
+    def harmless(self) -> Tensor | None:
+        # An expanded index stays expanded: kernels choose their algorithm by its strides.
+        values = unexpanded(self.subject)
+        return values.masked_fill(self.offenders(values), 0).expand_as(self.subject)
+
+    def offence(self, bound: int | None = None) -> Offence:
+        return Offence.of(self.subject, self.offenders(self.subject), bound)

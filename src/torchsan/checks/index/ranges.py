@@ -1,0 +1,100 @@
+"""The rule that most kernels share: integers that must lie below a bound."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.index.causes import Cause, Overrun, likely_cause
+from torchsan.checks.index.offence import EachElement, Offence, extremes
+from torchsan.findings.words import counted
+
+
+@dataclass(frozen=True)
+class Use:
+    """What an op does with its integers, in the user's terms."""
+
+    target: str
+    """What they point into. It may name `{size}` (the bound and its unit), `{dim}`, `{shape}`."""
+    causes: Sequence[Cause]
+    unit: tuple[str, str] = ("element", "elements")
+    noun: tuple[str, str] = ("index", "indices")
+    code: str = "index-out-of-range"
+    wraps: bool = False
+    """Whether negative ones count from the end."""
+    cpu_raises: bool = True
+
+
+@dataclass
+class InRange(EachElement):
+    bound: int
+    use: Use
+    shape: Sequence[int] = ()
+    """With `dim`, the tensor that is indexed."""
+    dim: int = 0
+
+    @property
+    def least(self) -> int:
+        return -self.bound if self.use.wraps else 0
+
+    def read(self, values: Tensor) -> Tensor | None:
+        """Which of `values` the kernel reads as indices; None for all."""
+        return None
+
+    def offenders(self, values: Tensor) -> Tensor:
+        values = values.long()  # A narrower dtype would wrap the bounds.
+        outside = (values < self.least) | (values >= self.bound)
+        read = self.read(values)
+        return outside if read is None else outside & read
+
+    def holds(self) -> bool:
+        low, high = extremes(self.subject)
+        return (high < self.bound and (low >= 0 or low >= self.least)) or not self.broken()
+
+    def harmless(self) -> Tensor | None:
+        return super().harmless() if self.bound else None
+
+    def cpu_raises(self) -> bool:
+        return self.use.cpu_raises
+
+    def fault(self) -> Fault:
+        use, values = self.use, self.subject
+        offence = Offence.of(values, self.offenders(values), self.bound, self.read(values.long()))
+        size = counted(self.bound, *use.unit).replace(",", "")
+        target = use.target.format(size=size, dim=self.dim, shape=list(self.shape))
+        valid = f"valid: {self.valid()}" if self.bound else "none is valid"
+        overrun = Overrun(
+            offence.value, self.bound, offence.low, offence.high, tuple(self.shape), self.dim
+        )
+        return Fault(
+            code=use.code,
+            message=f"{use.noun[0]} {offence.value} is out of range for {target} ({valid})",
+            hint=functools.partial(likely_cause, use.causes, overrun),
+            label=offence.label(use.noun[1], "out of range"),
+            details=offence.details,
+        )
+
+    def valid(self) -> str:
+        return f"{self.least} to {self.bound - 1}" if self.least < self.bound - 1 else "only 0"
+
+
+@dataclass
+class Padded(InRange):
+    """Only the first `lengths` entries of each row are read."""
+
+    lengths: Tensor | Sequence[int] = ()
+
+    def read(self, values: Tensor) -> Tensor:
+        lengths = torch.as_tensor(self.lengths, device=values.device)
+        return torch.arange(values.shape[-1], device=values.device) < lengths.unsqueeze(-1)
+
+    def broken(self) -> Tensor:
+        return self.offenders(self.subject).any()
+
+    def harmless(self) -> Tensor | None:
+        return self.subject.masked_fill(self.offenders(self.subject), 0) if self.bound else None
