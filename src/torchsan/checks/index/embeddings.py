@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.checks.index import causes
+from torchsan.checks.index import index_causes
 from torchsan.checks.index.offence import INDEX_DTYPES
 from torchsan.checks.index.ranges import InRange, Padded, Use
 from torchsan.checks.index.sizes import Offsets
@@ -16,7 +16,7 @@ from torchsan.checks.preconditions import Rule, precondition
 
 aten = torch.ops.aten
 
-LOOKUP = Use("an embedding with {size}", causes.EMBEDDING, unit=("row", "rows"))
+LOOKUP = Use("an embedding with {size}", index_causes.EMBEDDING, unit=("row", "rows"))
 
 
 class Renormed(InRange):

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from torchsan.checks.index import causes
+from torchsan.checks.index import index_causes
 from torchsan.checks.index.offence import INDEX_DTYPES
 from torchsan.checks.index.ranges import InRange, Use
 from torchsan.checks.preconditions import Rule, precondition
@@ -18,14 +18,14 @@ aten = torch.ops.aten
 
 MASK_DTYPES = frozenset({torch.bool, torch.uint8})
 
-ALONG_DIM = Use("dimension {dim} of a tensor of shape {shape}", causes.INDEX)
+ALONG_DIM = Use("dimension {dim} of a tensor of shape {shape}", index_causes.INDEX)
 FROM_EITHER_END = replace(ALONG_DIM, wraps=True)
 # The CPU takes these indices modulo the size, and so returns the wrong element.
 TAKEN_ALONG = replace(FROM_EITHER_END, cpu_raises=False)
-FLAT = Use("a tensor with {size}", causes.INDEX)
+FLAT = Use("a tensor with {size}", index_causes.INDEX)
 FLAT_FROM_EITHER_END = replace(FLAT, wraps=True)
-UNPOOLED = Use("an unpooled plane with {size}", causes.UNPOOL)
-SORTER = Use("a sorted sequence with {size}", causes.SORTER, noun=("sorter index", "indices"))
+UNPOOLED = Use("an unpooled plane with {size}", index_causes.UNPOOL)
+SORTER = Use("a sorted sequence with {size}", index_causes.SORTER, noun=("sorter index", "indices"))
 
 
 def _along(tensor: Tensor, dim: int, index: Tensor, use: Use) -> Iterable[Rule]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchsan.checks.fault import Fault
-from torchsan.checks.index import causes
+from torchsan.checks.index import label_causes
+from torchsan.checks.index.causes import Overrun, likely_cause
 from torchsan.checks.index.offence import INDEX_DTYPES, EachElement
 from torchsan.checks.index.ranges import InRange, Padded, Use
 from torchsan.checks.index.sizes import NotNegative
@@ -19,15 +20,17 @@ aten = torch.ops.aten
 
 LOSS = Use(
     "a loss over {size}",
-    causes.SKIPPABLE_LABEL,
+    label_causes.SKIPPABLE_LABEL,
     unit=("class", "classes"),
     noun=("label", "labels"),
     code="label-out-of-range",
 )
-MARGIN = replace(LOSS, causes=causes.LABEL)
-MULTILABEL = replace(LOSS, causes=causes.MULTILABEL)
+MARGIN = replace(LOSS, causes=label_causes.LABEL)
+MULTILABEL = replace(LOSS, causes=label_causes.MULTILABEL)
 ONE_HOT = replace(MARGIN, target="`one_hot` with {size}")
-CTC = replace(LOSS, target="a CTC loss over {size}", causes=causes.CTC_LABEL, cpu_raises=False)
+CTC = replace(
+    LOSS, target="a CTC loss over {size}", causes=label_causes.CTC_LABEL, cpu_raises=False
+)
 
 
 @dataclass
@@ -60,11 +63,11 @@ class OpenLabels(NotNegative):
 
     def fault(self) -> Fault:
         offence = self.offence()
-        overrun = causes.Overrun(offence.value, offence.high + 1, offence.low, offence.high, (), 0)
+        overrun = Overrun(offence.value, offence.high + 1, offence.low, offence.high, (), 0)
         return Fault(
             code=ONE_HOT.code,
             message=f"label {offence.value} is out of range for `one_hot` (valid: 0 or more)",
-            hint=lambda context: causes.likely_cause(ONE_HOT.causes, overrun, context),
+            hint=lambda context: likely_cause(ONE_HOT.causes, overrun, context),
             label=offence.label("labels", "negative"),
             details=offence.details,
         )

@@ -54,7 +54,7 @@ class Offence:
         """`read` marks the values that count, where some are padding."""
         flat = offenders.reshape(-1)
         first = int(flat.byte().argmax())
-        position = []
+        position: list[int] = []
         for size in reversed(values.shape):
             first, index = divmod(first, size)
             position.insert(0, index)
