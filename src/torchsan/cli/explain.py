@@ -1,8 +1,56 @@
 """`torchsan explain`."""
 
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import BinaryIO
+
 import click
 
 
+class Refusal(click.ClickException):
+    exit_code = 2
+
+
 @click.command()
-def explain() -> None:
-    raise click.UsageError("not built yet")
+@click.argument("file", type=click.File("rb"))
+@click.option(
+    "--report",
+    "reports",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Also write the answer as .json, .md or .html. May be repeated.",
+)
+def explain(file: BinaryIO, reports: tuple[Path, ...]) -> None:
+    """Explain a crash log, or show a saved report. FILE may be - for standard input."""
+    from torchsan import logs
+    from torchsan.render import formats, terminal
+
+    name = getattr(file, "name", "<stdin>")
+    for path in reports:
+        try:
+            formats.check_writable(path)
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+        if path.exists() and Path(name).exists() and path.samefile(name):
+            raise Refusal(f"the report {path} would overwrite the file that it explains")
+    try:
+        report = logs.read(file)
+    except (logs.UnreadableError, OSError) as error:
+        raise Refusal(f"cannot explain {terminal.printable(name)}: {error}") from None
+
+    # A terminal that lacks a character of the log must not lose the whole answer.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for finding in report.findings:
+        terminal.show(terminal.finding_text(finding) + "\n", sys.stdout)
+    if report.level is not None:
+        terminal.show(terminal.closing_line(report), sys.stdout)
+    elif report.unseen:
+        terminal.show("not recognised: " + "\n".join(report.unseen), sys.stdout)
+    for path in reports:
+        try:
+            formats.write_report(report, path)
+        except OSError as error:
+            raise Refusal(f"cannot write the report {path}: {error.strerror}") from None

@@ -1,0 +1,233 @@
+"""From the evidence of a log to findings."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import shlex
+import string
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torchsan.findings import Finding, Remark, Report, Severity
+from torchsan.findings.words import counted, number
+from torchsan.logs.evidence import Crash, Evidence, Sighting
+from torchsan.logs.losses import Series
+from torchsan.logs.tracebacks import Traceback
+from torchsan.logs.wordings import Known, known
+
+GROWTH = 10
+"""A loss that grew this many times over in its last readings was diverging."""
+
+_UNTRUSTED = (
+    "do not trust it{at}: a GPU kernel runs after the line that launched it has returned, so the "
+    "error surfaces at some later line"
+)
+_BLOCKING = "it can be trusted, since the log shows that kernel launches were blocking"
+_NOTICED = "it shows where the value was noticed; it was made earlier"
+_PROMISES = {
+    "index": "to stop before the kernel runs, with the value, its bound and the line that made it",
+    "nonfinite": "to find the op and the line where the first NaN or Inf is born",
+    "precision": "to see the value and the line, and to repair it if it has one right answer",
+    "kernel": "to see which dtypes have this kernel, and to compute it in one that is exact",
+    "graph": "to check each graph at the line that builds it",
+}
+
+
+def diagnose(evidence: Evidence) -> Report:
+    crash = min(evidence.crashes, key=_worth, default=None)
+    found = [_from_sighting(each, crash, evidence) for each in _sightings(evidence, crash)]
+    history: tuple[Mapping[str, Any], ...] = ()
+    if faulty := evidence.losses.faulty():
+        series = min(faulty, key=lambda each: (not each.streak, not each.is_loss))
+        assert series.turn
+        history = series.turn.history
+        found.insert(0, _from_series(series, evidence))
+    findings = sorted(_merged(found), key=lambda finding: finding.details["log_line"])
+    unexplained = all(finding.severity == "note" for finding in findings)
+    unseen = tuple(_unrecognised(evidence, crash)) if unexplained else ()
+    return Report(tuple(findings), unseen=unseen, history=history)
+
+
+def _worth(crash: Crash) -> tuple[bool, bool, int]:
+    """A traceback from blocking launches says most, then the first traceback."""
+    return not crash.blocking, not crash.traceback.frames, crash.line
+
+
+def _unrecognised(evidence: Evidence, crash: Crash | None) -> Iterator[str]:
+    if evidence.empty:
+        yield "the log is empty"
+    elif error := evidence.last_error or (crash and crash.quote):
+        yield f"the last error is not one that torchsan knows: {error}"
+    else:
+        yield "the log holds no error, and no loss that is NaN or Inf"
+    if crash:
+        yield (
+            "an error like this can follow a failed device-side assert, but the log shows none; "
+            "if stderr was left out, explain the whole log"
+        )
+
+
+def _sightings(evidence: Evidence, crash: Crash | None) -> list[Sighting]:
+    """An assert of unknown meaning, or of unknown text, counts only if no better one is there."""
+    sightings = list(evidence.sightings.values())
+    asserts = [each for each in sightings if each.on_device]
+    if any(each.known.name != "unknown-assert" for each in asserts):
+        return [each for each in sightings if each.known.name != "unknown-assert"]
+    proof = next((each for each in evidence.crashes if each.proves_assert), None)
+    if proof and crash and not asserts:
+        entry = known()["missing-assert"]
+        sightings.append(Sighting(entry, {}, proof.quote, proof.line, crash.traceback, True))
+    return sightings
+
+
+def _narrowed(entry: Known, quote: str, traceback: Traceback) -> Known:
+    context = "\n".join([quote, *(f"{f.file} {f.function} {f.source}" for f in traceback.frames)])
+    for name, sign in entry.narrower.items():
+        if re.search(sign, context):
+            return known()[name]
+    return entry
+
+
+def _from_sighting(seen: Sighting, crash: Crash | None, evidence: Evidence) -> Finding:
+    traceback, reliable, trust = seen.traceback, None, None
+    if seen.on_device:
+        traceback = crash.traceback if crash else traceback
+        reliable = bool(crash and crash.blocking)
+        frame = traceback.own_frame
+        at = f" (it ends at {frame.file}:{frame.line})" if frame else ""
+        trust = _BLOCKING if reliable else _UNTRUSTED.format(at=at)
+    elif traceback.raised or traceback.frames:
+        reliable = True
+        trust = _NOTICED if seen.known.code == "nan-input" and traceback.frames else None
+    trusted = traceback if reliable else Traceback()
+    if seen.forward:
+        trusted = Traceback(seen.forward)
+    entry = _narrowed(seen.known, seen.quote, traceback if seen.known.surfaces_nearby else trusted)
+
+    repeats = f" ({counted(seen.count, 'line')} like it)" if seen.count > 1 else ""
+    remarks = [Remark(f"log line {seen.line}", seen.quote + repeats)]
+    if trust and (traceback.frames or crash):
+        remarks.append(Remark("traceback", trust))
+    if seen.on_device and crash and not crash.proves_assert:
+        remarks.append(Remark("aftermath", f"this only follows from the assert: {crash.quote}"))
+    details = {name: value for name, value in seen.values.items() if name not in ("last", "op")}
+    finding = _finding(entry, seen.values, remarks, _next_step(entry, traceback, evidence))
+    return dataclasses.replace(
+        finding,
+        op=str(seen.values["op"]).replace("::", ".") if "op" in seen.values else None,
+        location=trusted.own_frame,
+        stack=trusted.frames,
+        rank=traceback.rank if seen.traceback.rank is None else seen.traceback.rank,
+        details={
+            **details,
+            "traceback_reliable": reliable,
+            "log_line": seen.line,
+            "log_lines": seen.count,
+        },
+    )
+
+
+def _from_series(series: Series, evidence: Evidence) -> Finding:
+    turn = series.turn
+    assert turn
+    name = "nan-loss" if series.is_loss else "nan-gradient"
+    sizes = [abs(value) for value in turn.before]
+    if series.is_loss and not sizes:
+        name = "nan-loss-at-once"
+    elif series.is_loss and turn.before[-1] > GROWTH * max(min(sizes), 0.1):
+        name = "diverging-loss"
+    entry = known()[name]
+    remarks = [Remark(f"log line {turn.line}", turn.quote)]
+    if turn.before:
+        remarks.append(Remark("before it", ", ".join(map(number, turn.before))))
+    severity: Severity = "error"
+    if not series.streak:
+        severity = "note" if turn.skipped else "warning"
+        remarks.append(
+            Remark("after it", f"finite again, after {counted(series.bad, 'such value')}")
+        )
+    values = {"name": series.name, "value": number(turn.value)}
+    return dataclasses.replace(
+        _finding(entry, values, remarks, _next_step(entry, Traceback(), evidence)),
+        severity=severity,
+        rank=turn.rank,
+        details={
+            "value": turn.value,
+            "logged_step": turn.step,
+            "traceback_reliable": None,
+            "log_line": turn.line,
+            "log_lines": series.bad,
+        },
+    )
+
+
+def _finding(entry: Known, values: Mapping[str, Any], remarks: list[Remark], hint: str) -> Finding:
+    message = next(
+        form.format_map(values)
+        for form in entry.messages
+        if all(name in values for _, name, _, _ in string.Formatter().parse(form) if name)
+    )
+    clue = entry.clues.get(_clue(values.get("value"), values.get("bound")))
+    causes = [clue, *entry.causes] if clue else entry.causes
+    listed = [Remark("or" if place else "likely cause", text) for place, text in enumerate(causes)]
+    return Finding(
+        entry.code,
+        entry.family,
+        entry.severity,
+        message,
+        hint,
+        entry.phase,
+        remarks=(*remarks, *listed),
+    )
+
+
+def _clue(value: object, bound: object) -> str:
+    if not isinstance(value, int):
+        return ""
+    if value < 0:
+        return "ignore_index" if value == -100 else "negative"
+    return "at_bound" if value == bound else ""
+
+
+def _next_step(entry: Known, traceback: Traceback, evidence: Evidence) -> str:
+    if entry.advice:
+        return entry.advice
+    promise = _PROMISES[entry.family]
+    own = [frame for frame in traceback.frames if not frame.library]
+    if any(re.match(r"Cell In|Input In|<ipython|.*ipykernel_", frame.file) for frame in own):
+        guard = "torchsan.guard(fix=True)" if "--fix" in entry.options else "torchsan.guard()"
+        return f"{promise}, restart the kernel and run the cell under `with {guard}:`"
+    scripts = [f.file for f in own if f.function == "<module>" and f.file.endswith(".py")]
+    program = _quoted(scripts[0]) if scripts else "YOUR_SCRIPT.py"
+    if evidence.command:
+        program = re.sub(r"^python[\d.]* (?:-u )?(?=-m |[^-])", "", evidence.command)
+    elif traceback.rank is not None:
+        program = f"torchrun --nproc-per-node gpu {program}"
+    return f"{promise}, run:\n`{' '.join(filter(None, ['torchsan run', entry.options, program]))}`"
+
+
+def _quoted(path: str) -> str:
+    return f'"{path}"' if re.fullmatch(r"[A-Za-z]:\\[\w .\\-]+", path) else shlex.quote(path)
+
+
+def _merged(findings: list[Finding]) -> list[Finding]:
+    """A message without a line, as in a title or a chained exception, repeats one that has more."""
+
+    def richness(finding: Finding) -> tuple[bool, bool, bool]:
+        return finding.severity == "error", finding.location is not None, "value" in finding.details
+
+    kept: list[Finding] = []
+    for finding in sorted(findings, key=richness, reverse=True):
+        if not any(_repeats(finding, other) for other in kept):
+            kept.append(finding)
+    return kept
+
+
+def _repeats(finding: Finding, other: Finding) -> bool:
+    if finding.code != other.code or finding.op not in (None, other.op):
+        return False
+    if finding.location:
+        return finding.cause == other.cause
+    both_asserts = all(each.details["traceback_reliable"] is False for each in (finding, other))
+    return finding.message == other.message or not both_asserts

@@ -1,0 +1,191 @@
+"""What one pass over a log collects. Its size is bounded, whatever the size of the log."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+
+from torchsan.findings import Place
+from torchsan.logs import tracebacks
+from torchsan.logs.losses import Losses
+from torchsan.logs.text import BEHIND, Window, line_start
+from torchsan.logs.tracebacks import EXCEPTION, Traceback
+from torchsan.logs.wordings import Finder, Known, fields, known
+
+MOST_SIGHTINGS = 50
+MOST_STUDIED = 16
+"""Of one wording in one window. Further ones are only counted."""
+
+DEAD_CONTEXT = (
+    "device-side assert triggered",
+    "cudaErrorAssert",
+    "CUDA_ERROR_ASSERT",
+    "hipErrorAssert",
+    "HSA_STATUS_ERROR_EXCEPTION",
+)
+"""Errors that prove a failed assert, even if its own lines are missing."""
+AFTERMATH = (
+    "CUBLAS_STATUS_",
+    "CUDNN_STATUS_",
+    "CUSPARSE_STATUS_",
+    "CUFFT_",
+    "HIPBLAS_STATUS_",
+    "miopenStatus",
+    "cublas runtime error",
+    "Unable to find a valid cuDNN algorithm",
+    "unable to find an engine",
+    "unspecified launch failure",
+    "illegal memory access",
+)
+"""Errors that follow a failed assert, but have other causes as well."""
+
+_ON_DEVICE = re.compile(r"thread: ?\[|Device-side assertion")
+_QUOTED_SOURCE = re.compile(
+    r"\b(?:raise \w+\(|print\(|assert |except |match=|[Nn]o $|\b[Ii]f (?:the )?$)"
+)
+_BLOCKING = re.compile(
+    r"""(?<!passing )(?:CUDA_LAUNCH_BLOCKING|HIP_LAUNCH_BLOCKING)["'\] ]{0,3}[= ] ?["']?1"""
+)
+# Since 2.0, PyTorch leaves out its warning about asynchronous errors when launches block.
+_NO_WARNING = re.compile(r"triggered\s{1,9}(?:\[rank\d+\]: )?Compile with")
+_COMMAND = re.compile(
+    r"(?:^|[$>+#%!] ?|=\S{1,40} )"
+    r"((?:python[\d.]{0,5}|torchrun|accelerate launch|deepspeed) [\w .,=/:@+\\-]{1,300}?) *$",
+    re.MULTILINE,
+)
+_LAUNCHER_ERROR = re.compile(r"ChildFailedError|CalledProcessError|ProcessExitedException")
+
+
+@dataclass
+class Sighting:
+    """One known message, with all its repeats."""
+
+    known: Known
+    values: dict[str, int | str]
+    quote: str
+    line: int
+    traceback: Traceback
+    on_device: bool
+    forward: tuple[Place, ...] = ()
+    """For a backward op, the frames of its forward call."""
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Crash:
+    """The error that the host raised some time after a kernel had failed."""
+
+    quote: str
+    line: int
+    traceback: Traceback
+    proves_assert: bool
+    blocking: bool
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self.sightings: dict[tuple[object, ...], Sighting] = {}
+        self.crashes: list[Crash] = []
+        self.losses = Losses()
+        self.command: str | None = None
+        self.last_error: str | None = None
+        self.empty = True
+        self._blocking_from: int | None = None
+
+    def read(self, window: Window) -> None:
+        finder = Finder(window)
+        self.empty = self.empty and not window.text.strip()
+        self._read_launch(finder)
+        for entry in known().values():
+            for wording in (*entry.asserts, *entry.errors):
+                self._read_wording(finder, entry, wording)
+        if len(self.crashes) < MOST_SIGHTINGS:
+            for wording in (*DEAD_CONTEXT, *AFTERMATH):
+                for found in itertools.islice(finder.find(wording), MOST_STUDIED):
+                    self.crashes.append(self._crash(window, found, wording in DEAD_CONTEXT))
+        self.losses.read(finder)
+        if finder.has("Error", "Exception"):
+            self._read_last_error(window)
+
+    def _read_launch(self, finder: Finder) -> None:
+        window = finder.window
+        if not window.lines_before and (found := _COMMAND.search(window.text[:BEHIND])):
+            self.command = self.command or (
+                found[1] if re.search(r"\.py\b|-m ", found[1]) else None
+            )
+        searching = self._blocking_from is None and finder.has("_LAUNCH_BLOCKING")
+        if searching and (found := _BLOCKING.search(window.text)):
+            self._blocking_from = window.line_at(found.start())
+
+    def _read_wording(self, finder: Finder, entry: Known, wording: str) -> None:
+        matches = finder.find(wording)
+        sighting = None
+        for found in itertools.islice(matches, MOST_STUDIED):
+            if seen := _sighting(finder.window, entry, found, wording in entry.asserts):
+                sighting = self._fold(seen)
+        if sighting:
+            sighting.count += sum(1 for _ in matches)
+
+    def _fold(self, seen: Sighting) -> Sighting:
+        frame = seen.traceback.own_frame
+        key: tuple[object, ...] = (seen.known.name, seen.on_device)
+        if len(self.sightings) < MOST_SIGHTINGS:
+            key += (frame and (frame.file, frame.line), seen.values.get("op"))
+        if key in self.sightings:
+            self.sightings[key].count += 1
+        return self.sightings.setdefault(key, seen)
+
+    def _crash(self, window: Window, found: re.Match[str], proves_assert: bool) -> Crash:
+        line = window.line_at(found.start())
+        after = window.text[found.start() : found.end() + 400]
+        asked = self._blocking_from is not None and self._blocking_from <= line
+        blocking = "asynchronously" not in after and (asked or bool(_NO_WARNING.search(after)))
+        traceback = tracebacks.leading_to(window.text, found.start())
+        return Crash(_quote(found), line, traceback, proves_assert, blocking and proves_assert)
+
+    def _read_last_error(self, window: Window) -> None:
+        for found in EXCEPTION.finditer(window.text, window.start):
+            if not (self.last_error and _LAUNCHER_ERROR.match(found[0])):
+                self.last_error = _rest_of_line(window.text, found.start(), 300)
+
+
+def _rest_of_line(text: str, start: int, most: int) -> str:
+    return text[start : start + most].replace("\r", "\n").partition("\n")[0].strip()
+
+
+def _quote(found: re.Match[str]) -> str:
+    """The message around a match: from the exception's name, or the assert, to the end of it."""
+    text = found.string
+    start = line_start(text, found.start(), 160)
+    openings = list(
+        re.finditer(rf"{EXCEPTION.pattern}|[Aa]ssertion ", text[start : found.start() + 1])
+    )
+    start = start + openings[-1].start() if openings else found.start()
+    rest = re.split(r"(?<=[.]) | CUDA kernel errors", _rest_of_line(text, found.end() - 1, 120))[0]
+    return " ".join((text[start : found.end() - 1] + rest).split())
+
+
+def _sighting(
+    window: Window, entry: Known, found: re.Match[str], is_assert: bool
+) -> Sighting | None:
+    text, position = window.text, found.start()
+    line = text[line_start(text, position, 400) : position]
+    *exception, message = EXCEPTION.split(line + found[0])
+    if not exception and _QUOTED_SOURCE.search(line[-60:]):
+        return None
+    on_device = bool(_ON_DEVICE.search(message)) or (is_assert and not exception)
+    if on_device:
+        traceback = Traceback(rank=tracebacks.rank_of(line))
+    else:
+        traceback = tracebacks.leading_to(text, position)
+    forward = _forward_frames(text, position) if entry.phase == "backward" else ()
+    line_number = window.line_at(position)
+    return Sighting(entry, fields(found), _quote(found), line_number, traceback, on_device, forward)
+
+
+def _forward_frames(text: str, position: int) -> tuple[Place, ...]:
+    """Anomaly mode prints the forward call of the failing op ahead of the backward traceback."""
+    before = text[max(0, position - BEHIND) : position]
+    _, found, rest = before.rpartition("Traceback of forward call")
+    return tracebacks.frames_in(rest.partition("Traceback (most recent")[0]) if found else ()

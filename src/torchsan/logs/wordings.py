@@ -1,0 +1,157 @@
+"""The table of known messages (`known/*.toml`), and the search for them.
+
+A wording is a message as its library prints it, with `{fields}` for the parts that vary and `{}`
+for a stretch to pass over. It still matches when its lines were wrapped or quoted, or when its
+quotation marks were changed or lost.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torchsan.findings import Family, Phase, Severity
+from torchsan.logs.text import Window
+
+DTYPES = {
+    "Bool": "bool",
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "float": "float32",
+    "double": "float64",
+    "int": "int32",
+}
+"""C++ names that differ from Python's by more than their case."""
+NUMBERS = ("value", "bound", "last", "dim", "got", "wanted")
+
+_NAME = r"(?<![\w:.])[A-Za-z_][\w:.]{0,80}(?<![:.])"
+_FIELDS = {
+    **dict.fromkeys(NUMBERS, r"(?<![\d-])-?\d{1,20}+"),
+    "op": _NAME,
+    "backend": r"[A-Za-z]\w{0,30}+",
+    "dtype": r"(?:Bool|Byte|Char|Short|Long|Half|Double|double|Complex[A-Z][a-z]{2,6}"
+    r"|(?:[Bb]?[Ff]loat|[Uu]?[Ii]nt|complex)(?:\d\w{0,12})?)(?:Tensor|Type)?\b",
+    "type": r"[A-Z]\w{0,30}+",
+    "text": r"[^\s`'][^\n\r]{0,240}?",
+    "limit": r"[\w(][\w()]{0,30}(?: ?[-+*/]{1,2} ?[\w()]{1,30}){0,5}",
+}
+_UNNAMED = {
+    "": r"(?s:.{0,240}?)",
+    "index": r"(?:0 <= )?(?:tl\.broadcast_to\(\w+, \[[\w, ]{1,40}\]\)|\w{1,20})",
+    "namespace": r"(?:at::|c10::|torch\.(?:cuda\.)?)?",
+    "nonfinite": r"(?<![a-z])-?(?:nan|inf)\b",
+    "tiny": r":? (?:\d(?:\.\d{1,20})?e-\d|0\.0(?:00|\b))",
+}
+"""Fields whose text is not kept."""
+_GAP = r"""[\s`'"“”‘’*>│\\]{0,160}?"""  # noqa: RUF001
+_TOKEN = re.compile(r"\{(\w*)\}|([A-Za-z0-9]+)|([^\s`'\"*])")
+
+
+@dataclass(frozen=True)
+class Known:
+    """One fault that logs tell of."""
+
+    name: str
+    code: str
+    family: Family
+    messages: Sequence[str]
+    """The first whose fields the log fills is used."""
+    causes: Sequence[str]
+    """The likeliest first."""
+    asserts: Sequence[str] = ()
+    """Wordings of a GPU kernel's assert."""
+    errors: Sequence[str] = ()
+    """Wordings of an error on the host."""
+    clues: Mapping[str, str] = field(default_factory=dict)
+    """A cause that goes first when the value is `at_bound`, `negative` or `ignore_index`."""
+    narrower: Mapping[str, str] = field(default_factory=dict)
+    """Another entry, by name, that applies if its regex is in the message or the traceback."""
+    surfaces_nearby: bool = False
+    """Whether even a traceback that cannot be trusted is close enough for `narrower`."""
+    options: str = ""
+    """The options of `torchsan run` to try."""
+    advice: str = ""
+    """The help line, where `torchsan run` has nothing to add."""
+    severity: Severity = "error"
+    phase: Phase = "forward"
+
+
+@functools.cache
+def known() -> Mapping[str, Known]:
+    return {
+        name: Known(name, **entry)
+        for file in sorted(Path(__file__).with_name("known").glob("*.toml"))
+        for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items()
+    }
+
+
+@functools.cache
+def _words(wording: str) -> list[str]:
+    words = {word for _, word, _ in _TOKEN.findall(wording) if len(word) > 2}
+    return sorted(words, key=len, reverse=True)
+
+
+@functools.cache
+def _regex(wording: str) -> re.Pattern[str]:
+    def piece(token: re.Match[str]) -> str:
+        name, word, mark = token.groups()
+        if name is None:
+            return r"\n?".join(word) if word else re.escape(mark)
+        return f"(?P<{name}>{_FIELDS[name]})" if name in _FIELDS else _UNNAMED[name]
+
+    return re.compile(_GAP.join(map(piece, _TOKEN.finditer(wording))))
+
+
+class Finder:
+    """Finds wordings in one window. A regex is built and run only if all its words are there."""
+
+    def __init__(self, window: Window) -> None:
+        self.window = window
+        # Lines that differ only in their numbers, as most of a long log do, are searched once.
+        # Pairs of lines keep the words that a terminal broke in two.
+        raw = window.text.encode(errors="replace").replace(b"\r", b"\n")
+        lines = raw.translate(None, b"0123456789").split(b"\n")
+        distinct = b" ".join(map(b"".join, set(zip(lines, [*lines[1:], b""], strict=True))))
+        self._has = functools.cache(
+            lambda word: word.encode().translate(None, b"0123456789") in distinct
+        )
+
+    def has(self, *words: str) -> bool:
+        """Whether any of these words may be in the window."""
+        return any(map(self._has, words))
+
+    def find(self, wording: str) -> Iterator[re.Match[str]]:
+        if not all(map(self._has, _words(wording))):
+            return
+        for found in _regex(wording).finditer(self.window.text, self.window.start):
+            if found.start() >= self.window.end:
+                return
+            yield found
+
+
+def fields(found: re.Match[str]) -> dict[str, int | str]:
+    """The parts of a message that vary, in torchsan's terms."""
+    values: dict[str, int | str] = {}
+    for name, text in found.groupdict().items():
+        if name == "dtype":
+            text = re.sub("Tensor|Type", "", text)
+            text = DTYPES.get(text, text.lower().removesuffix("_t"))
+        values[name] = int(text) if name in NUMBERS else text.strip("`'\" ")
+    if isinstance(last := values.get("last"), int):
+        values.setdefault("bound", last + 1)
+    if isinstance(bound := values.get("bound"), int) and bound > 0:
+        values["last"] = bound - 1
+    return values
