@@ -47,10 +47,9 @@ class Composites(TorchFunctionMode):
 
 
 def substitute(rule, operands):
-    harmless = rule.harmless()
-    if harmless is None:
-        return operands
-    return tree_map(lambda each: harmless if each is rule.subject else each, operands)
+    """In `x[i, i]` each use has a rule of its own, so only the first is replaced."""
+    spare = [each for each in [rule.harmless()] if each is not None]
+    return tree_map(lambda each: spare.pop() if spare and each is rule.subject else each, operands)
 
 
 def rules_met(call):

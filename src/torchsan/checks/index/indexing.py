@@ -120,12 +120,7 @@ def subscript(
         return ()
     if masks and _selects_nothing(masks, by_dim.values()):
         return ()
-    # `x[i, i]` gets one rule, for the smaller size, so that one substitute fits both places.
-    rules: dict[int, InRange] = {}
-    for at, index in by_dim.items():
-        if id(index) not in rules or shape[at] < rules[id(index)].bound:
-            rules[id(index)] = InRange(index, shape[at], FROM_EITHER_END, shape, at)
-    return rules.values()
+    return [InRange(index, shape[at], FROM_EITHER_END, shape, at) for at, index in by_dim.items()]
 
 
 def _selects_nothing(masks: Iterable[Tensor], indices: Iterable[Tensor]) -> bool:
