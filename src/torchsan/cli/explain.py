@@ -27,6 +27,7 @@ def explain(file: BinaryIO, reports: tuple[Path, ...]) -> None:
     """Explain a crash log, or show a saved report. FILE may be - for standard input."""
     from torchsan import logs
     from torchsan.render import formats, terminal
+    from torchsan.render.verdict import verdict
 
     name = getattr(file, "name", "<stdin>")
     for path in reports:
@@ -47,8 +48,8 @@ def explain(file: BinaryIO, reports: tuple[Path, ...]) -> None:
         terminal.show(terminal.finding_text(finding) + "\n", sys.stdout)
     if report.level is not None:
         terminal.show(terminal.closing_line(report), sys.stdout)
-    elif report.unseen:
-        terminal.show("not recognised: " + "\n".join(report.unseen), sys.stdout)
+    elif report.unseen or not report.findings:
+        terminal.show(verdict(report), sys.stdout)
     for path in reports:
         try:
             formats.write_report(report, path)

@@ -1,4 +1,4 @@
-"""The loss and the gradient norm as a training loop prints them, and where they stop being finite."""
+"""The loss and the gradient norm in a training log, and where they stop being finite."""
 
 from __future__ import annotations
 
@@ -131,7 +131,7 @@ class Losses:
             self._chart(window, position, series, value)
         if math.isfinite(value):
             if not (series.recent and series.is_loss):
-                # Progress bars show NaN until the first loss is known, and scaled steps are skipped.
+                # A progress bar shows NaN until a loss is known, and scaled steps are skipped.
                 series.turn, series.bad = None, 0
             series.recent.append(value)
             series.streak = 0

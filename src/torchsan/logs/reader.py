@@ -9,16 +9,13 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from torchsan.findings import Report
-from torchsan.findings.report import ReportError
-from torchsan.logs import text
+from torchsan.logs import saved, text
 from torchsan.logs.diagnosis import diagnose
 from torchsan.logs.evidence import Evidence
 
-MOST_REPORT = 50_000_000
 MOST_NOTEBOOK = 4_000_000
 """A larger notebook is read as a plain log, so that memory stays bounded."""
 
-_REPORT = re.compile(r'\s*\{\s*"(?:schema"\s*:\s*\d+\s*[,}]|(?:findings|checked)"\s*:\s*[\[{])')
 _NOTEBOOK = re.compile(r'\s*\{.*?"cells"\s*:\s*\[', re.DOTALL)
 
 
@@ -28,8 +25,8 @@ def read(stream: BinaryIO) -> Report:
     head = next(blocks, "")
     text.refuse_binary(head)
     blocks = itertools.chain([head], blocks)
-    if _REPORT.match(head):
-        return _saved_report(blocks)
+    if saved.OPENING.match(head):
+        return saved.load(_take(blocks, saved.MOST_CHARACTERS))
     if _NOTEBOOK.match(head):
         start = _take(blocks, MOST_NOTEBOOK)
         blocks = itertools.chain(_pieces(_outputs(start)), blocks)
@@ -49,16 +46,6 @@ def _take(blocks: Iterator[str], most: int) -> str:
 
 def _pieces(whole: str) -> Iterator[str]:
     return (whole[start : start + text.BLOCK] for start in range(0, len(whole), text.BLOCK))
-
-
-def _saved_report(blocks: Iterator[str]) -> Report:
-    stored = _take(blocks, MOST_REPORT)
-    if len(stored) > MOST_REPORT:
-        raise text.UnreadableError(f"it is a report of more than {MOST_REPORT // 10**6} MB")
-    try:
-        return Report.from_json(stored)
-    except (ReportError, RecursionError) as error:
-        raise text.UnreadableError(f"it starts like a saved report, but {error}") from None
 
 
 def _outputs(notebook: str) -> str:

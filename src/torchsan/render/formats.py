@@ -8,8 +8,20 @@ from pathlib import Path
 
 from torchsan import files
 from torchsan.findings import Report
+from torchsan.render.markdown import to_markdown
 
-FORMATS: dict[str, Callable[[Report], str]] = {".json": Report.to_json}
+
+def _to_html(report: Report) -> str:
+    from torchsan.render.html import to_html  # jinja2 takes longer to import than a log to read.
+
+    return to_html(report)
+
+
+FORMATS: dict[str, Callable[[Report], str]] = {
+    ".json": Report.to_json,
+    ".md": to_markdown,
+    ".html": _to_html,
+}
 
 
 def check_writable(path: Path) -> None:
