@@ -7,6 +7,7 @@ import re
 import shlex
 import string
 from collections.abc import Iterator, Mapping
+from pathlib import PureWindowsPath
 from typing import Any
 
 from torchsan.findings import Finding, Remark, Report, Severity
@@ -29,7 +30,7 @@ _PROMISES = {
     "index": "to stop before the kernel runs, with the value, its bound and the line that made it",
     "nonfinite": "to find the op and the line where the first NaN or Inf is born",
     "precision": "to see the value and the line, and to repair it if it has one right answer",
-    "kernel": "to see which dtypes have this kernel, and to compute it in one that is exact",
+    "kernel": "to see which kernels exist, and to get the exact result from one of them",
     "graph": "to check each graph at the line that builds it",
 }
 
@@ -200,8 +201,9 @@ def _next_step(entry: Known, traceback: Traceback, evidence: Evidence) -> str:
         return f"{promise}, restart the kernel and run the cell under `with {guard}:`"
     scripts = [f.file for f in own if f.function == "<module>" and f.file.endswith(".py")]
     program = _quoted(scripts[0]) if scripts else "YOUR_SCRIPT.py"
-    if evidence.command:
-        program = re.sub(r"^python[\d.]* (?:-u )?(?=-m |[^-])", "", evidence.command)
+    name = PureWindowsPath(scripts[0]).name if scripts else ".py"
+    if commands := [command for command in evidence.commands if name in command]:
+        program = re.sub(r"^python[\d.]* (?:-u )?(?=-m |[^-])", "", commands[-1])
     elif traceback.rank is not None:
         program = f"torchrun --nproc-per-node gpu {program}"
     return f"{promise}, run:\n`{' '.join(filter(None, ['torchsan run', entry.options, program]))}`"

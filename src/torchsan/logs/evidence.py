@@ -11,7 +11,7 @@ from torchsan.logs import tracebacks
 from torchsan.logs.losses import Losses
 from torchsan.logs.text import BEHIND, Window, line_start
 from torchsan.logs.tracebacks import EXCEPTION, Traceback
-from torchsan.logs.wordings import Finder, Known, fields, known
+from torchsan.logs.wordings import Finder, Known, fields, is_mention, known
 
 MOST_SIGHTINGS = 50
 MOST_STUDIED = 16
@@ -40,10 +40,7 @@ AFTERMATH = (
 )
 """Errors that follow a failed assert, but have other causes as well."""
 
-_ON_DEVICE = re.compile(r"thread: ?\[|Device-side assertion")
-_QUOTED_SOURCE = re.compile(
-    r"\b(?:raise \w+\(|print\(|assert |except |match=|[Nn]o $|\b[Ii]f (?:the )?$)"
-)
+_ON_DEVICE = re.compile(r"thread: ?\[|Device-side assertion|CUDA error")
 _BLOCKING = re.compile(
     r"""(?<!passing )(?:CUDA_LAUNCH_BLOCKING|HIP_LAUNCH_BLOCKING)["'\] ]{0,3}[= ] ?["']?1"""
 )
@@ -88,7 +85,7 @@ class Evidence:
         self.sightings: dict[tuple[object, ...], Sighting] = {}
         self.crashes: list[Crash] = []
         self.losses = Losses()
-        self.command: str | None = None
+        self.commands: list[str] = []
         self.last_error: str | None = None
         self.empty = True
         self._blocking_from: int | None = None
@@ -110,10 +107,8 @@ class Evidence:
 
     def _read_launch(self, finder: Finder) -> None:
         window = finder.window
-        if not window.lines_before and (found := _COMMAND.search(window.text[:BEHIND])):
-            self.command = self.command or (
-                found[1] if re.search(r"\.py\b|-m ", found[1]) else None
-            )
+        if not window.start:
+            self.commands = _COMMAND.findall(window.text[:BEHIND])
         searching = self._blocking_from is None and finder.has("_LAUNCH_BLOCKING")
         if searching and (found := _BLOCKING.search(window.text)):
             self._blocking_from = window.line_at(found.start())
@@ -172,10 +167,11 @@ def _sighting(
     text, position = window.text, found.start()
     line = text[line_start(text, position, 400) : position]
     *exception, message = EXCEPTION.split(line + found[0])
-    if not exception and _QUOTED_SOURCE.search(line[-60:]):
+    if not exception and is_mention(text, position):
         return None
     on_device = bool(_ON_DEVICE.search(message)) or (is_assert and not exception)
-    if on_device:
+    on_device = on_device or "AcceleratorError: " in line
+    if on_device and not exception:
         traceback = Traceback(rank=tracebacks.rank_of(line))
     else:
         traceback = tracebacks.leading_to(text, position)

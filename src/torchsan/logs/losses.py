@@ -11,7 +11,7 @@ from typing import Any
 
 from torchsan.logs.text import Window, line_start
 from torchsan.logs.tracebacks import rank_of
-from torchsan.logs.wordings import Finder
+from torchsan.logs.wordings import Finder, is_mention
 
 MOST_SERIES = 64
 MOST_HISTORY = 200
@@ -21,23 +21,27 @@ _TAIL = 1 << 14
 
 _NUMBER = r"[-+]?(?:\d{1,30}(?:\.\d{0,30})?(?:e[-+]?\d{1,3})?|nan|inf(?:inity)?)(?![\w/]|-[a-z])"
 _READING = re.compile(
-    r"(?P<name>loss(?:[_/](?!scal|weight|fn|func|type|thresh|max|min|best|clip|cap|lim)\w{1,20})?"
+    r"(?P<name>loss(?:es|[a-z\d]|[_/](?!scal|weight|fn|func|type|thresh|max|min|best|clip|cap|lim)\w{1,20})?"
     r"|grad(?:ient)?[ _-]?norm|gnorm)"
-    r"""['"]?(?: {0,3}[:=] {0,12}| {1,12}(?:is )?|\t)['"\[(]?(?:tensor\(\[?|np\.float\d\d\()?"""
-    rf"(?P<number>{_NUMBER})",
+    r"(?: (?:(?:at|after|for|on) [a-z]{1,10} )?\d{1,12}(?= ?:| is )| \([^()\n]{1,20}\))?"
+    r"""['"]?(?: {0,3}(?::|=>?|->)[ \t]{0,12}| {1,12}(?:(?:is|became|becomes) )?|\t)"""
+    rf"""['"\[(]?(?:tensor\(\[?|np\.float\d\d\()?(?P<number>{_NUMBER})""",
     re.IGNORECASE,
 )
-_QUALIFIER = re.compile(r"(?:\b(?:val\w*|eval|test|train\w*) |[a-z_/]{1,24})$", re.IGNORECASE)
-# Settings, running bests and source text name a loss without being a reading of it.
+_QUALIFIER = re.compile(r"(?:\b(?:val\w*|eval|test|train\w*) |[a-z_/]{1,24})\Z", re.IGNORECASE)
+# Settings and running bests name a loss without being a reading of it.
 _NO_READING = re.compile(
-    r"(?:best|m(?:in|ax)(?:imum)?|lowest|clip|prev(?:ious)?|stop|target|\bif|\bwhen|\bwhether)"
-    r"[ _/-](?:[a-z]{1,12}[ _/-])?$",
+    r"(?:best|(?<![a-z])m(?:in|ax)(?:imum)?|lowest|clip|prev(?:ious)?|stop)"
+    r"[ _/-]?(?:[a-z]{1,12}[ _/-])?\Z",
     re.IGNORECASE,
 )
+_NOT_STARTED = re.compile(r"\| 0/\d+ \[")  # A progress bar before its first step.
+_HELD_OUT = re.compile(r"val|test", re.IGNORECASE)
 _STEP = re.compile(
     r"""\b(?:global_)?(?:step|iter(?:ation)?|it)['"]?[\s:=\[(]{1,12}(\d{1,12})""", re.I
 )
 _HEADER = re.compile(r"(?<![^\n\r])[A-Za-z_/ \t|,]{0,200}[Ll]oss[A-Za-z_/ \t|,]{0,200}(?![^\n\r])")
+_ROW = re.compile(r"(?<![^\n\r])[ |]*+\d[^\n\r]{0,400}")
 _CELL_BREAK = re.compile(r" *[|,\t] *| {2,}")
 
 
@@ -65,6 +69,15 @@ class Series:
     bad: int = 0
     streak: int = 0
     """How many readings at the end are not finite."""
+    zero_loss: bool = False
+    """Whether the loss was exactly 0 at the last one, which is how `Trainer` logs a NaN loss."""
+
+    @property
+    def faulty(self) -> bool:
+        if not self.is_loss:
+            return self.streak >= (1 if self.zero_loss else LASTING)
+        # A validation loss that comes and goes is NaN for the steps that have none.
+        return self.streak == self.bad or not _HELD_OUT.search(self.name)
 
 
 class Losses:
@@ -79,7 +92,7 @@ class Losses:
         turned = [
             (series.turn.line, series)
             for series in self.series.values()
-            if series.turn and (series.is_loss or series.streak >= LASTING)
+            if series.turn and series.faulty
         ]
         return [series for _, series in sorted(turned, key=lambda pair: pair[0])]
 
@@ -93,7 +106,7 @@ class Losses:
         )
         start = max(window.start, window.end - _TAIL) if calm else window.start
         readings = [*self._named(window, start), *self._tabled(window, start)]
-        for position, name, number in sorted(readings):
+        for position, name, number in sorted(readings, key=lambda reading: reading[0]):
             self._note(window, position, name, float(number))
 
     def _named(self, window: Window, start: int) -> Iterator[tuple[int, str, str]]:
@@ -102,12 +115,12 @@ class Losses:
             if position >= window.end:
                 return
             before = window.text[max(0, position - 30) : position]
-            if not _NO_READING.search(before):
+            if not (_NO_READING.search(before) or is_mention(window.text, position)):
                 qualifier = _QUALIFIER.search(before)
                 yield position, (qualifier[0] if qualifier else "") + found["name"], found["number"]
 
     def _tabled(self, window: Window, start: int) -> Iterator[tuple[int, str, str]]:
-        """The first loss column of a table, such as a CSV file or an epoch's summary."""
+        """The loss columns of a table, such as a CSV file or an epoch's summary."""
         if not self._columns:
             for header in _HEADER.finditer(window.text, start, start + _TAIL):
                 if len(cells := _cells(header[0])) > 1:
@@ -115,29 +128,41 @@ class Losses:
                     break
             else:
                 return
-        column = next(i for i, name in enumerate(self._columns) if "oss" in name)
-        for row in re.compile(r"(?<![^\n\r])[ |]*\d[^\n\r]{0,400}").finditer(window.text, start):
+        for row in _ROW.finditer(window.text, start):
             cells = _cells(row[0])
-            number = cells[column] if len(cells) >= len(self._columns) else ""
-            if row.start() < window.end and re.fullmatch(_NUMBER, number, re.IGNORECASE):
-                yield row.start(), self._columns[column], number
+            if row.start() >= window.end or len(cells) < len(self._columns):
+                continue
+            losses = {
+                name: cell
+                for name, cell in zip(self._columns, cells, strict=False)
+                if "oss" in name and re.fullmatch(_NUMBER, cell, re.IGNORECASE)
+            }
+            # A logger that writes validation to rows of its own leaves the other cells NaN.
+            finite = {name for name, cell in losses.items() if math.isfinite(float(cell))}
+            validating = any(map(_HELD_OUT.search, finite))
+            for name, cell in losses.items():
+                if name in finite or not (validating or _HELD_OUT.search(name)):
+                    yield row.start(), name, cell
 
     def _note(self, window: Window, position: int, name: str, value: float) -> None:
         if name not in self.series and len(self.series) == MOST_SERIES:
+            return
+        if not math.isfinite(value) and _NOT_STARTED.search(_line(window, position)):
             return
         series = self.series.get(name) or Series(name, "loss" in name.lower())
         self.series[name] = series
         if series.turn is None:
             self._chart(window, position, series, value)
         if math.isfinite(value):
-            if not (series.recent and series.is_loss):
-                # A progress bar shows NaN until a loss is known, and scaled steps are skipped.
+            if not (series.is_loss and series.recent):
+                # A mean is NaN until it has a value, and a scaled step that overflows is skipped.
                 series.turn, series.bad = None, 0
             series.recent.append(value)
             series.streak = 0
             return
         series.bad += 1
         series.streak += 1
+        series.zero_loss = bool(self._history) and self._history[-1]["loss"] == 0
         series.turn = series.turn or self._turn(window, position, series, value)
 
     def _chart(self, window: Window, position: int, series: Series, value: float) -> None:

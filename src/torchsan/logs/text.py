@@ -83,12 +83,12 @@ def clean(text: str) -> str:
 
 
 def _cleaned(blocks: Iterable[str]) -> Iterator[str]:
-    """Cut at a line's end, or else at a space, so that no escape sequence is cut in two."""
+    """Cut at a line's end, or else at a space, so that no escape or JSON string is cut in two."""
     rest = ""
     for block in blocks:
         text = rest + block
-        floor = max(0, len(text) - AHEAD)
-        cut = text.rfind("\n", floor) + 1 or text.rfind(" ", floor) + 1 or floor
+        floor = max(0, len(text) - BEHIND)
+        cut = text.rfind("\n", floor) + 1 or text.rfind(" ", floor // 2, floor) + 1 or floor
         rest = text[cut:]
         yield clean(text[:cut])
     yield clean(rest)

@@ -20,7 +20,8 @@ _FRAMES = (
 )
 _ARROW = re.compile(r"(?:-+>|❱) *(\d{1,9}) ([^\n\r]*)")
 _LIBRARY = re.compile(
-    r"(?:site|dist)-packages|[/\\]lib[/\\]python\d|^<frozen|^torch[/\\]|inductor_"
+    r"(?:site|dist)-packages|[/\\]lib[/\\]python\d|^<frozen|^torch[/\\]"
+    r"|torchinductor_|torch_geometric\."  # Code that a library generated.
 )
 _MOST_SOURCE = 200
 
@@ -80,8 +81,9 @@ def _frame(heading: re.Match[str], body: str) -> Place:
     else:
         # The source stands under its heading, behind a prefix of the same width.
         prefix = heading.start() - line_start(heading.string, heading.start(), 200)
-        below = lines[1] if len(lines) > 2 else ""
-        source = below[prefix:] if below[max(0, prefix - 1) : prefix] in ("", " ") else below
+        below = [text for text in lines[1:-1] if text.strip()]
+        indented = (text[prefix:] for text in below if text.startswith("  ", prefix))
+        source = next(indented, "".join(below[:1]))
     source = source.strip(" \t>│")
     return Place(
         heading["file"],

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchsan.findings import Family, Phase, Severity
-from torchsan.logs.text import Window
+from torchsan.logs.text import Window, line_start
 
 DTYPES = {
     "Bool": "bool",
@@ -42,22 +42,27 @@ _FIELDS = {
     **dict.fromkeys(NUMBERS, r"(?<![\d-])-?\d{1,20}+"),
     "op": _NAME,
     "backend": r"[A-Za-z]\w{0,30}+",
-    "dtype": r"(?:Bool|Byte|Char|Short|Long|Half|Double|double|Complex[A-Z][a-z]{2,6}"
-    r"|(?:[Bb]?[Ff]loat|[Uu]?[Ii]nt|complex)(?:\d\w{0,12})?)(?:Tensor|Type)?\b",
+    "dtype": r"(?:at::|c10::|torch\.(?:cuda\.)?|CPU|CUDA)?"
+    r"(?:Bool|Byte|Char|Short|Long|Half|Double|double|Complex[A-Z][a-z]{2,6}"
+    r"|(?:[Bb]?[Ff]loat|Q?[Uu]?[Ii]nt|complex)(?:\d\w{0,12})?)(?:Tensor|Type)?\b",
     "type": r"[A-Z]\w{0,30}+",
     "text": r"[^\s`'][^\n\r]{0,240}?",
     "limit": r"[\w(][\w()]{0,30}(?: ?[-+*/]{1,2} ?[\w()]{1,30}){0,5}",
 }
 _UNNAMED = {
-    "": r"(?s:.{0,240}?)",
     "index": r"(?:0 <= )?(?:tl\.broadcast_to\(\w+, \[[\w, ]{1,40}\]\)|\w{1,20})",
-    "namespace": r"(?:at::|c10::|torch\.(?:cuda\.)?)?",
+    "assertion": r"[Aa]ssertion",
+    "nothing": r"`[`']",
     "nonfinite": r"(?<![a-z])-?(?:nan|inf)\b",
     "tiny": r":? (?:\d(?:\.\d{1,20})?e-\d|0\.0(?:00|\b))",
 }
 """Fields whose text is not kept."""
+_ANYTHING = r"(?s:.{0,240}?)"
 _GAP = r"""[\s`'"“”‘’*>│\\]{0,160}?"""  # noqa: RUF001
-_TOKEN = re.compile(r"\{(\w*)\}|([A-Za-z0-9]+)|([^\s`'\"*])")
+_MENTION = re.compile(
+    r"\b(?:raise \w+\(|print\(|except |match=|[Nn]o \Z|(?:[Ii]f|when|whether) (?:the )?\Z)"
+)
+_TOKEN = re.compile(r"\{(\w+)\}|([A-Za-z0-9]+)|([^\s`'\"*])")
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,8 @@ def _regex(wording: str) -> re.Pattern[str]:
             return r"\n?".join(word) if word else re.escape(mark)
         return f"(?P<{name}>{_FIELDS[name]})" if name in _FIELDS else _UNNAMED[name]
 
-    return re.compile(_GAP.join(map(piece, _TOKEN.finditer(wording))))
+    parts = (_GAP.join(map(piece, _TOKEN.finditer(part))) for part in wording.split("{}"))
+    return re.compile(_ANYTHING.join(parts))
 
 
 class Finder:
@@ -142,12 +148,17 @@ class Finder:
             yield found
 
 
+def is_mention(text: str, position: int) -> bool:
+    """Whether what stands here is source code or talk, such as `raise Stop("loss is nan")`."""
+    return bool(_MENTION.search(text[line_start(text, position, 60) : position]))
+
+
 def fields(found: re.Match[str]) -> dict[str, int | str]:
     """The parts of a message that vary, in torchsan's terms."""
     values: dict[str, int | str] = {}
     for name, text in found.groupdict().items():
         if name == "dtype":
-            text = re.sub("Tensor|Type", "", text)
+            text = re.sub(r".*[:.]|CPU|CUDA|Tensor|Type", "", text)
             text = DTYPES.get(text, text.lower().removesuffix("_t"))
         values[name] = int(text) if name in NUMBERS else text.strip("`'\" ")
     if isinstance(last := values.get("last"), int):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,8 @@ from torchsan.render import charts, details, terminal
 from torchsan.render.verdict import verdict
 
 
-def to_html(report: Report) -> str:
+@functools.cache
+def _page() -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -24,7 +26,11 @@ def to_html(report: Report) -> str:
         lstrip_blocks=True,
     )
     pages.filters.update(prose=_prose, where=terminal.where, percent=lambda share: f"{share:.2%}")
-    return pages.get_template("page.html").render(
+    return pages.get_template("page.html")
+
+
+def to_html(report: Report) -> str:
+    return _page().render(
         report=report,
         verdict=verdict(report),
         curves=charts.curves(details.rows(report.history)),

@@ -1,0 +1,80 @@
+"""The page in a real browser."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from torchsan.findings import Report
+from torchsan.render.formats import write_report
+
+MARKUP = "<script>document.title='ran'</script><img src=a.png>\"'></pre></svg>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Open a report's page, and fail if it asks for anything else or logs an error."""
+    file, requests, errors = tmp_path / "report.html", set(), []
+
+    def opened(report, **options):
+        write_report(report, file)
+        page = browser.new_page(offline=True, **options)
+        page.on("request", lambda request: requests.add(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.on("pageerror", errors.append)
+        page.goto(file.as_uri())
+        return page
+
+    yield opened
+    for context in browser.contexts:
+        context.close()
+    assert (requests, errors) == ({file.as_uri()}, [])
+
+
+def test_it_shows_every_part_of_a_saved_report(show, full_report):
+    page = show(Report.from_json(full_report().to_json()))
+    assert page.inner_text("mark") == "(x - mean).pow(2).mean().sqrt()"
+    assert page.locator(".trail .holds").all_inner_texts() == ["inf", "nan", "damage"]
+    assert page.locator(".node.missing").all_inner_texts() == ["34", "-1"]
+    assert page.locator("svg .fault").count() == 2
+    assert page.text_content("text.break") == "nan at step 7"
+    assert page.locator("polyline").count() == 2
+    assert "import torch" in page.inner_text("details pre")
+    assert "torch 2.13.0" in page.inner_text("footer")
+
+
+def test_users_text_stays_text(show, full_report):
+    page = show(full_report(MARKUP + "\u202e"))
+    assert page.title() == "torchsan: result-overflow"
+    assert page.locator("script, img").count() == 0
+    assert page.locator("*").count() == show(full_report()).locator("*").count()
+    assert MARKUP + "\\u202e" in page.inner_text(".excerpt pre")
+    assert f"blocks.2.norm{MARKUP}" in page.inner_text("dd")
+
+
+def lightness(page, selector, style):
+    colour = page.eval_on_selector(selector, f"element => getComputedStyle(element).{style}")
+    return sum(map(int, re.findall(r"\d+", colour)[:3])) / (3 * 255)
+
+
+@pytest.mark.parametrize(("scheme", "sign"), [("light", 1), ("dark", -1)])
+def test_it_follows_the_colour_scheme_and_fits_a_phone(show, full_report, scheme, sign):
+    page = show(full_report(), color_scheme=scheme, viewport={"width": 380, "height": 700})
+    paper, ink = lightness(page, "article", "backgroundColor"), lightness(page, "h2", "color")
+    assert sign * (paper - ink) > 0.7
+    assert page.evaluate("document.documentElement.scrollWidth") == 380
+
+
+def test_a_clean_run(show):
+    page = show(Report(level="watch", checked={"step": 50}))
+    assert "no findings; checked 50 steps at level watch" in page.inner_text("header")
+    assert page.locator("article, svg").count() == 0
