@@ -99,7 +99,8 @@ def test_wrapped_lines(explain, width):
 
 
 WHOLE_ANSWER = """\
-error[label-out-of-range]: a label is out of range for the loss: it is negative, or not below the number of classes
+error[label-out-of-range]: a label is out of range for the loss: it is negative, or not below the \
+number of classes
   = log line 2: Assertion `t >= 0 && t < n_classes` failed. (3 lines like it)
   = traceback: do not trust it (it ends at net.py:12): a GPU kernel runs after the line that
                launched it has returned, so the error surfaces at some later line

@@ -100,7 +100,7 @@ def _from_sighting(seen: Sighting, crash: Crash | None, evidence: Evidence) -> F
         trust = _BLOCKING if reliable else _UNTRUSTED.format(at=at)
     elif traceback.raised or traceback.frames:
         reliable = True
-        trust = _NOTICED if seen.known.code == "nan-input" and traceback.frames else None
+        trust = _NOTICED if seen.known.code == "nan-refused" and traceback.frames else None
     trusted = traceback if reliable else Traceback()
     if seen.forward:
         trusted = Traceback(seen.forward)
@@ -227,6 +227,8 @@ def _merged(findings: list[Finding]) -> list[Finding]:
 
 
 def _repeats(finding: Finding, other: Finding) -> bool:
+    if (finding.code, other.code) == ("nan-loss", "divergence"):
+        return True
     if finding.code != other.code or finding.op not in (None, other.op):
         return False
     if finding.location:

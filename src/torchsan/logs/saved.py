@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import re
 import types
@@ -10,7 +9,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from torchsan.findings import Report
+from torchsan.findings import Finding, Place, Remark, Report
 from torchsan.findings.report import ReportError
 from torchsan.logs.text import UnreadableError
 
@@ -43,7 +42,7 @@ def _check(value: Any, kind: Any, path: str) -> None:
     elif form is Mapping:
         for key, item in value.items():
             _check(item, arguments[1], f"{path}[{key!r:.60}]")
-    elif dataclasses.is_dataclass(form):
+    elif form in (Report, Finding, Remark, Place):
         for name, hint in _hints(form).items():
             _check(getattr(value, name), hint, f"{path}.{name}")
 
