@@ -65,6 +65,9 @@ def main():
     parser.add_argument("--megabytes", type=int, default=1000, help="the size of the largest logs")
     largest = parser.parse_args().megabytes
     with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode; the first round of `start_up` writes it here.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = folder
         path = Path(folder, "train.log")
         start_up(path)
         for name, (line, share) in LOGS.items():

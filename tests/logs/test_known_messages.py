@@ -198,6 +198,7 @@ LIVE = [
     (lambda: torch.multinomial(NAN, 1), "nan-refused", {}),
     (lambda: torch.distributions.Normal(NAN, 1), "nan-refused", {}),
     (lambda: torch.distributions.Categorical(logits=NAN), "nan-refused", {}),
+    (lambda: torch.distributions.Normal(torch.cat([X + 0.5] * 9 + [NAN]), 1), "nan-refused", {}),
     (lambda: torch.linalg.svd(NAN), "nan-refused", {}),
     (lambda: torch.histc(NAN), "nan-refused", {}),
     (anomaly, "nan-gradient", {}),

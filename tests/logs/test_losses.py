@@ -91,6 +91,7 @@ def test_what_follows_decides_how_bad_it_is(explain, log, severities):
         "loss 2 grad_norm 3\nloss 2 grad_norm inf",
         "Gradient overflow.  Skipping step, loss scaler 0 reducing loss scale to 32768.0",
         "the run stops early if the loss is nan",
+        "Note: if you see 'device-side assert triggered', ask for help",
         "no NaN loss detected",
         "train_loss 0.9 val_loss nan\ntrain_loss 0.8 val_loss 0.9\n" * 3,
         "epoch,val_loss,train_loss\n0,nan,1.2\n0,1.1,nan\n1,nan,0.9\n1,0.8,nan\n",

@@ -100,7 +100,7 @@ class Evidence:
         if len(self.crashes) < MOST_SIGHTINGS:
             for wording in (*DEAD_CONTEXT, *AFTERMATH):
                 for found in itertools.islice(finder.find(wording), MOST_STUDIED):
-                    self.crashes.append(self._crash(window, found, wording in DEAD_CONTEXT))
+                    self._read_crash(window, found, wording in DEAD_CONTEXT)
         self.losses.read(finder)
         if finder.has("Error", "Exception"):
             self._read_last_error(window)
@@ -131,13 +131,16 @@ class Evidence:
             self.sightings[key].count += 1
         return self.sightings.setdefault(key, seen)
 
-    def _crash(self, window: Window, found: re.Match[str], proves_assert: bool) -> Crash:
+    def _read_crash(self, window: Window, found: re.Match[str], proves_assert: bool) -> None:
+        traceback = tracebacks.leading_to(window.text, found.start())
+        if not traceback.raised and is_mention(window.text, found.start()):
+            return
         line = window.line_at(found.start())
         after = window.text[found.start() : found.end() + 400]
         asked = self._blocking_from is not None and self._blocking_from <= line
         blocking = "asynchronously" not in after and (asked or bool(_NO_WARNING.search(after)))
-        traceback = tracebacks.leading_to(window.text, found.start())
-        return Crash(_quote(found), line, traceback, proves_assert, blocking and proves_assert)
+        crash = Crash(_quote(found), line, traceback, proves_assert, blocking and proves_assert)
+        self.crashes.append(crash)
 
     def _read_last_error(self, window: Window) -> None:
         for found in EXCEPTION.finditer(window.text, window.start):
@@ -169,8 +172,9 @@ def _sighting(
     *exception, message = EXCEPTION.split(line + found[0])
     if not exception and is_mention(text, position):
         return None
-    on_device = bool(_ON_DEVICE.search(message)) or (is_assert and not exception)
-    on_device = on_device or "AcceleratorError: " in line
+    on_device = bool(_ON_DEVICE.search(message)) or (
+        "AcceleratorError: " in line if exception else is_assert or "Assertion " in message
+    )
     if on_device and not exception:
         traceback = Traceback(rank=tracebacks.rank_of(line))
     else:

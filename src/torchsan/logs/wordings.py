@@ -33,6 +33,8 @@ DTYPES = {
     "float": "float32",
     "double": "float64",
     "int": "int32",
+    "signed char": "int8",
+    "unsigned char": "uint8",
 }
 """C++ names that differ from Python's by more than their case."""
 NUMBERS = ("value", "bound", "last", "dim", "got", "wanted")
@@ -43,7 +45,7 @@ _FIELDS = {
     "op": _NAME,
     "backend": r"[A-Za-z]\w{0,30}+",
     "dtype": r"(?:at::|c10::|torch\.(?:cuda\.)?|CPU|CUDA)?"
-    r"(?:Bool|Byte|Char|Short|Long|Half|Double|double|Complex[A-Z][a-z]{2,6}"
+    r"(?:Bool|Byte|Char|Short|Long|Half|Double|double|(?:un)?signed char|Complex[A-Z][a-z]{2,6}"
     r"|(?:[Bb]?[Ff]loat|Q?[Uu]?[Ii]nt|complex)(?:\d\w{0,12})?)(?:Tensor|Type)?\b",
     "type": r"[A-Z]\w{0,30}+",
     "text": r"[^\s`'][^\n\r]{0,240}?",
@@ -53,6 +55,7 @@ _UNNAMED = {
     "index": r"(?:0 <= )?(?:tl\.broadcast_to\(\w+, \[[\w, ]{1,40}\]\)|\w{1,20})",
     "assertion": r"[Aa]ssertion",
     "nothing": r"`[`']",
+    "numbers": r"[\s\w.,+()\[\]:>-]{0,1800}?",
     "nonfinite": r"(?<![a-z])-?(?:nan|inf)\b",
     "tiny": r":? (?:\d(?:\.\d{1,20})?e-\d|0\.0(?:00|\b))",
 }
@@ -60,7 +63,8 @@ _UNNAMED = {
 _ANYTHING = r"(?s:.{0,240}?)"
 _GAP = r"""[\s`'"“”‘’*>│\\]{0,160}?"""  # noqa: RUF001
 _MENTION = re.compile(
-    r"\b(?:raise \w+\(|print\(|except |match=|[Nn]o \Z|(?:[Ii]f|when|whether) (?:the )?\Z)"
+    r"\b(?:raise \w+\(|print\(|except |match=|[Nn]o \Z|when (?:the )?\Z)"
+    r"|\b(?:[Ii]f|whether) [\w '\"`]{0,20}\Z"
 )
 _TOKEN = re.compile(r"\{(\w+)\}|([A-Za-z0-9]+)|([^\s`'\"*])")
 
