@@ -246,6 +246,11 @@ def test_several_faults_come_in_the_order_of_the_log(explain):
     ]
 
 
+def test_a_second_try_on_the_cpu_is_a_finding_of_its_own(explain):
+    findings = explain(DEVICE + FRAMES + "IndexError: Target 3 is out of bounds.").findings
+    assert [finding.details["traceback_reliable"] for finding in findings] == [False, True]
+
+
 def test_anomaly_mode_is_blamed_on_the_forward_line(explain):
     forward = (
         "UserWarning: Error detected in AcosBackward0. Traceback of forward call that caused it:\n"

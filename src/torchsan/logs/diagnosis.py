@@ -43,9 +43,10 @@ def diagnose(evidence: Evidence) -> Report:
         series = min(faulty, key=lambda each: (not each.streak, not each.is_loss))
         assert series.turn
         history = series.turn.history
-        found.insert(0, _from_series(series, evidence))
+        found.append(_from_series(series, evidence))
     findings = sorted(_merged(found), key=lambda finding: finding.details["log_line"])
-    unexplained = all(finding.severity == "note" for finding in findings)
+    only_notes = all(finding.severity == "note" for finding in findings)
+    unexplained = not findings or (only_notes and evidence.last_error)
     unseen = tuple(_unrecognised(evidence, crash)) if unexplained else ()
     return Report(tuple(findings), unseen=unseen, history=history)
 
@@ -216,8 +217,13 @@ def _quoted(path: str) -> str:
 def _merged(findings: list[Finding]) -> list[Finding]:
     """A message without a line, as in a title or a chained exception, repeats one that has more."""
 
-    def richness(finding: Finding) -> tuple[bool, bool, bool]:
-        return finding.severity == "error", finding.location is not None, "value" in finding.details
+    def richness(finding: Finding) -> tuple[bool, ...]:
+        return (
+            finding.severity == "error",
+            finding.location is not None,
+            finding.details["traceback_reliable"] is False,
+            "value" in finding.details,
+        )
 
     kept: list[Finding] = []
     for finding in sorted(findings, key=richness, reverse=True):
@@ -227,11 +233,11 @@ def _merged(findings: list[Finding]) -> list[Finding]:
 
 
 def _repeats(finding: Finding, other: Finding) -> bool:
-    if (finding.code, other.code) == ("nan-loss", "divergence"):
+    if (finding.code, other.code) == ("nan-loss", "divergence"):  # The program's own alarm.
         return True
     if finding.code != other.code or finding.op not in (None, other.op):
         return False
     if finding.location:
         return finding.cause == other.cause
-    both_asserts = all(each.details["traceback_reliable"] is False for each in (finding, other))
-    return finding.message == other.message or not both_asserts
+    is_assert = finding.details["traceback_reliable"] is False
+    return not is_assert or (finding.message, None) == (other.message, other.location)
