@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import click
 
 from torchsan.cli.codes import codes
@@ -18,4 +20,11 @@ def torchsan() -> None:
 
 
 def main() -> None:
-    torchsan(prog_name="torchsan")
+    # A program runs after click has returned, so that click catches none of its exceptions.
+    to_run: list[Callable[[], None]] = []
+    try:
+        torchsan(prog_name="torchsan", obj=to_run)
+    except SystemExit:
+        if not to_run:
+            raise
+    to_run[0]()

@@ -1,8 +1,91 @@
 """`torchsan run`."""
 
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
 import click
 
+from torchsan import settings as settings_module
+from torchsan.settings import LEVELS, TARGETS, Settings
 
-@click.command()
-def run() -> None:
-    raise click.UsageError("not built yet")
+flag: dict[str, Any] = {"is_flag": True, "default": None}
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--level",
+    type=click.Choice(LEVELS),
+    help="`full` (default) sees every op; `watch` is for leaving on.",
+)
+@click.option(
+    "--report",
+    multiple=True,
+    metavar="FILE",
+    help="Write a .json, .html or .md report. May be repeated.",
+)
+@click.option("--fix", **flag, help="Repair what has one right answer, and list each repair.")
+@click.option(
+    "--repro", metavar="DIR", help="Write a standalone, shrunk reproducer of the first error."
+)
+@click.option(
+    "--target", type=click.Choice(TARGETS), help="Also warn of ops that have no kernel there."
+)
+@click.option(
+    "--shadow", **flag, help="Recompute low-precision ops wider, and report the first that strays."
+)
+@click.option(
+    "--keep-going", **flag, help="Report each error and let the program go on, wherever it can."
+)
+@click.option(
+    "--full-from", type=int, metavar="STEP", help="With `watch`: see every op from that step on."
+)
+@click.option(
+    "--rescue",
+    metavar="DIR",
+    help="With `watch`: at a fault, save the batch and the last good state.",
+)
+@click.option("--ignore", multiple=True, metavar="CODE", help="Drop a code. May be repeated.")
+@click.option("--pdb", **flag, help="Open the debugger at the error.")
+@click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as for `python -m`.")
+@click.argument("program")
+@click.argument("args", nargs=-1, type=click.UNPROCESSED)
+def run(program: str, args: tuple[str, ...], is_module: bool, **flags: Any) -> None:
+    """Run PROGRAM with its ARGS, and check it.
+
+    PROGRAM is a Python script, or a command such as torchrun. Options go before it. The exit status
+    is 66 after an error finding, 2 for wrong usage, and otherwise the program's own.
+    """
+    from torchsan.cli import program as programs
+
+    try:
+        settings = _settings(flags)
+        start = programs.prepare(program, args, is_module=is_module)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    click.get_current_context().obj.append(functools.partial(start, settings))
+
+
+def _settings(flags: dict[str, Any]) -> Settings:
+    """Paths are made absolute, as the program may change its folder."""
+    from torchsan.render import formats
+
+    stored = settings_module.load(Path.cwd())
+    flags["ignore"] = (*stored.ignore, *flags["ignore"])
+    settings = stored.updated({name: value for name, value in flags.items() if value != ()})
+    if flags["full_from"] is not None and settings.level != "watch":
+        raise ValueError("--full-from needs --level watch: level full sees every op from the start")
+    for report in settings.report:
+        formats.check_writable(Path(report))
+    folders = {name: getattr(settings, name) for name in ("repro", "rescue")}
+    for name, folder in folders.items():
+        if folder and Path(folder).exists() and not Path(folder).is_dir():
+            raise ValueError(f"--{name} needs a folder, and {folder} is a file")
+    return settings.updated(
+        {
+            "report": [str(Path(report).absolute()) for report in settings.report],
+            **{name: folder and str(Path(folder).absolute()) for name, folder in folders.items()},
+        }
+    )

@@ -39,6 +39,10 @@ def _error_class(plain: type[Exception]) -> type[SanitizerError]:
 def error_for(finding: Finding, plain: Exception | None = None) -> SanitizerError:
     """The exception for `finding`, in the guise of PyTorch's own exception if there is one."""
     plain = plain or RuntimeError(finding.message)
-    error = _error_class(type(plain))(*plain.args)
+    kind = _error_class(type(plain))
+    # Not `kind(...)`: the class may be the program's, with any constructor.
+    error = kind.__new__(kind)
+    error.args = plain.args
+    vars(error).update({k: v for k, v in vars(plain).items() if k != "__notes__"})
     error.finding = finding
     return error

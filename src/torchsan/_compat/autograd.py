@@ -1,0 +1,35 @@
+"""The autograd engine: which node is running, and which was made last."""
+
+from __future__ import annotations
+
+from types import CodeType
+from typing import Any
+
+import torch
+
+RUN_BACKWARD = "_engine_run_backward"
+"""The function in `torch.autograd` that both `backward` and `grad` go through."""
+
+graph_task_id = torch._C._current_graph_task_id  # type: ignore[attr-defined]
+next_sequence_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def in_backward() -> bool:
+    return graph_task_id() != -1
+
+
+def running_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def sequence_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def module_call_code() -> CodeType:
+    """The code of the frame whose `self` is a module that is being called."""
+    return torch.nn.Module._wrapped_call_impl.__code__
+
+
+def is_engine_entry(code: CodeType) -> bool:
+    return code.co_name == RUN_BACKWARD

@@ -1,0 +1,163 @@
+"""The dispatcher: modes, schemas and kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+COMPOSITE = "CompositeImplicitAutograd"
+
+without_modes = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+without_torch_function = torch._C.DisableTorchFunction
+
+
+class BottomMode(TorchDispatchMode):
+    """A mode that sits under the program's own, so that they never see its work."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Otherwise torch.compile falls back to eager without a word.
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `uncompiled` does the same without a wrapper around every op.
+
+    def switch(self, on: bool) -> None:
+        """Put the mode on this thread's stack, or take it off, wherever it is."""
+        depth = sum(not mode.is_infra_mode() for mode in _stack())
+        others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)]  # type: ignore[call-arg]
+        for mode in [self] * on + [mode for mode in reversed(others) if mode is not self]:
+            torch._C._push_on_torch_dispatch_stack(mode)
+
+    def decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run a composite op's own kernel with this mode on, so that its parts are seen."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        try:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            torch._C._pop_torch_dispatch_stack(None)  # type: ignore[call-arg]
+
+
+def _stack() -> list[Any]:
+    return torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+
+
+def uncompiled(function: F, *, callees: bool = True) -> F:
+    """Keep torch.compile from compiling `function` when it is called beside a compiled region."""
+    with contextlib.suppress(AttributeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        strategy = frames._FrameExecStrategy(skip, skip if callees else default)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_operator(op: Any) -> bool:
+    """False for a higher-order op, such as `flex_attention` or `cond`."""
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def raw_call(op: Any) -> Callable[..., Any]:
+    return op._op
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the op has no kernel of its own, and only calls other ops."""
+    has = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has(name, COMPOSITE)
+        and not any(has(name, key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+    )
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether the tensor stands for others: a subclass, or a wrapper made by `torch.func`."""
+    return (
+        type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        or torch._C._functorch.is_legacy_batchedtensor(tensor)
+        or torch._is_functional_tensor(tensor)
+    )
+
+
+def is_tracing_class(kind: type) -> bool:
+    """Whether tensors of this class hold no values of the program's."""
+    return kind.__module__.startswith("torch._subclasses")
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    """A DTensor's part on this rank; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def stored_values(tensor: Tensor) -> Tensor | None:
+    """The strided tensor that holds `tensor`'s numbers, if they can be read."""
+    tensor = local_shard(tensor)
+    if tensor.is_meta or tensor.is_quantized or is_wrapped(tensor) or tensor._is_zerotensor():
+        return None
+    if tensor.is_sparse:
+        return tensor._values()
+    if tensor.is_nested or tensor.is_sparse_csr or tensor.layout != torch.strided:
+        return None if tensor.is_mkldnn else tensor.values()
+    return tensor
+
+
+def version(tensor: Tensor) -> int | None:
+    """A number that changes with each write to the tensor. Inference tensors have none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def norms(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def backend_keys() -> list[str]:
+    """The dispatch keys of the CPU and of the accelerator that this torch was built for."""
+    accelerator = torch.accelerator.current_accelerator()
+    devices = ["cpu"] if accelerator is None else ["cpu", accelerator.type]
+    return [torch._C._dispatch_key_for_device(device) for device in devices]
+
+
+@contextlib.contextmanager
+def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None]]:
+    """Gives `override(op, key, wrap)`, which sets the kernel to `wrap(original)`, until the end.
+
+    Both take the dispatch key set first, then the op's arguments.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    get_kernel = torch.library.get_kernel
+
+    def override(op: Any, key: str, wrap: Callable[..., Any]) -> None:
+        try:
+            original = get_kernel(op, "CPU" if key == COMPOSITE else key)
+        except RuntimeError:
+            return  # This backend has no such kernel.
+        with warnings.catch_warnings(action="ignore"):
+            library.impl(op, wrap(original.call_boxed), key, with_keyset=True)  # type: ignore[attr-defined]
+
+    try:
+        yield override
+    finally:
+        library._destroy()

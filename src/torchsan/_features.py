@@ -1,0 +1,37 @@
+"""What a session is made of. Each feature is a module with `install(monitor)`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+
+from torchsan.engine.session import Session
+
+FEATURES = {
+    "engine.overrides": "the index checks",
+    "engine.steps": "the checks around backward and the optimizer",
+    "engine.exits": "the check of results that leave the program",
+    "engine.handover": "errors and origins from worker processes",
+    "engine.blind_spots": "the notice of compiled and scripted code",
+    "engine.damage": "the NaN and Inf checks",
+    "engine.kernels": "the checks for missing kernels",
+    "engine.precision": "the precision checks",
+    "integrations.graphs": "the graph checks",
+    "integrations.distributed": "the checks across ranks",
+    "engine.batches": "the batch and rows of a finding",
+    "repro": "reproducers",
+    "engine.mode": "the check of each op",
+    "engine.watch": "level watch",
+}
+
+
+def equip(session: Session) -> None:
+    """Install every feature. One that does not fit this torch is left out, and the report says so."""
+    from torchsan.engine.monitor import Monitor
+
+    session.monitor = monitor = Monitor(session)
+    for module, feature in FEATURES.items():
+        if importlib.util.find_spec(f"torchsan.{module}") is None:
+            continue
+        with session.contained(feature):
+            importlib.import_module(f"torchsan.{module}").install(monitor)

@@ -1,0 +1,82 @@
+"""Carries a session into the processes that its program forks or spawns with multiprocessing."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing.spawn
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from torchsan.engine.patches import patched
+from torchsan.engine.session import Session, current
+from torchsan.engine.spool import Spool
+from torchsan.findings import SanitizerError
+from torchsan.settings import Settings
+
+EXIT_ON_FINDING = 66
+
+
+def follow(undo: ExitStack) -> None:
+    _follow_forks()
+    undo.enter_context(patched(multiprocessing.spawn, "get_preparation_data", _with_session))
+    undo.enter_context(patched(BaseProcess, "_bootstrap", _bootstrap))
+
+
+@functools.cache
+def _follow_forks() -> None:
+    # Python cannot take this hook back. With no open session it does nothing.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forked)
+
+
+def _forked() -> None:
+    if session := current():
+        session.become_child()
+
+
+class _Ticket:
+    """Opens a session in the process that unpickles it, before that imports the program."""
+
+    def __init__(self, session: Session) -> None:
+        self._arguments = session.settings, session.equip, session.spool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_in_child, self._arguments
+
+
+def _open_in_child(settings: Settings, equip: Callable[[Session], None], spool: Spool) -> None:
+    if current() is None:
+        Session(settings, equip, parent_spool=spool).open()
+
+
+def _with_session(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    def prepare_with_session(name: str) -> dict[str, Any]:
+        session = current()
+        return {**prepare(name), "torchsan": _Ticket(session)} if session else prepare(name)
+
+    return prepare_with_session
+
+
+def _bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
+    """A multiprocessing child ends with `os._exit`, so its session has to close before that."""
+
+    def checked_bootstrap(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
+        if session := current():
+            process.run = functools.partial(_run, session, process.run)  # type: ignore[method-assign]
+        return bootstrap(process, *args, **kwargs)
+
+    return checked_bootstrap
+
+
+def _run(session: Session, run: Callable[[], None]) -> None:
+    try:
+        run()
+    except BaseException as ending:
+        session.close(ending)
+        if isinstance(ending, SanitizerError):
+            raise SystemExit(EXIT_ON_FINDING) from None  # The parent shows the finding.
+        raise
+    session.close()

@@ -1,0 +1,45 @@
+"""The ways in which numbers leave tensors without an op that a dispatch mode could see."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import dispatch
+from torchsan.engine.monitor import Monitor, active
+from torchsan.engine.patches import patched
+from torchsan.engine.plans import tensors_in
+
+EXITS = [
+    (Tensor, "tolist", "a result that the program reads"),
+    (Tensor, "numpy", "a result that goes to NumPy"),
+    (Tensor, "__repr__", "a result that the program prints"),
+    (torch, "save", "a tensor that the program saves"),
+]
+
+
+def install(monitor: Monitor) -> None:
+    monitor.share(_patch)
+
+
+def _patch(undo: ExitStack) -> None:
+    for owner, name, words in EXITS:
+        undo.enter_context(patched(owner, name, noticing(words)))
+
+
+def noticing(words: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def wrap(leave: Callable[..., Any]) -> Callable[..., Any]:
+        @dispatch.uncompiled
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling() and (monitor := active()):
+                for tensor in tensors_in(args[0] if args else kwargs):
+                    monitor.fire(monitor.hooks.value_leaves, tensor, words)
+            return leave(*args, **kwargs)
+
+        return checked
+
+    return wrap

@@ -1,0 +1,244 @@
+"""Sees every op: notes where it ran, and scans what it gave."""
+
+from __future__ import annotations
+
+import cmath
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import autograd, dispatch
+from torchsan.engine import damage, measuring, plans
+from torchsan.engine.monitor import Call, Kernel, Monitor
+from torchsan.engine.plans import Plan, tensors_in
+from torchsan.findings import SanitizerError
+
+LOSES_ITS_OPERAND = frozenset(
+    ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "div", "pow", "exp", "acos", "asin", "atanh", "addcdiv"]
+)
+"""In place, these are the likely culprits, so their operand is copied first."""
+
+
+def install(monitor: Monitor) -> None:
+    mode = monitor.mode = _Mode(monitor)
+    settings = monitor.settings
+    # These options have no meaning without a look at each op.
+    monitor.sees_ops = (
+        settings.level == "full" or settings.fix or settings.shadow or bool(settings.target)
+    )
+    monitor.hooks.finish.append(mode.finish)
+
+
+class _Route:
+    """How one op is run and looked at in this session."""
+
+    __slots__ = ("decomposes", "is_plain", "kernel", "plan")
+
+    def __init__(self, op: Any, monitor: Monitor) -> None:
+        self.plan = plan = plans.plan_for(op)
+        self.decomposes = dispatch.is_composite(op)
+        kernel: Kernel = dispatch.raw_call(op)
+        for wrap in monitor.hooks.around_op:
+            with monitor.session.contained():
+                kernel = wrap(op, kernel)
+        self.kernel = kernel
+        self.is_plain = not (plan.written or plan.moved or plan.name in _SPECIAL or plan.is_foreach)
+
+
+_SPECIAL = (
+    plans.UNWRITTEN
+    | plans.ARRIVALS
+    | damage.WATCHED_OPS
+    | plans.ONLY_FIRST_RESULT
+    | {"_linalg_slogdet"}
+)
+
+
+class _Mode(dispatch.BottomMode):
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__()
+        self._monitor = monitor
+        self._routes: dict[int, _Route] = {}
+        self._is_open = True
+
+    def finish(self, ending: BaseException | None) -> None:
+        self._is_open = False
+        self._monitor.session.checked["op"] += self._monitor.ops_seen
+
+    @dispatch.uncompiled
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        monitor = self._monitor
+        route = self._routes.get(id(op))
+        if route is None:
+            if not dispatch.is_operator(op):
+                monitor.session.cannot_see(f"the inside of {op.name()}")
+                return op(*args, **kwargs)
+            route = self._routes[id(op)] = _Route(op, monitor)
+        if types and (verdict := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
+            return verdict
+        if not self._is_open or not monitor.sees_ops:
+            return op(*args, **kwargs)
+        if route.decomposes:
+            return self.decompose(op, args, kwargs)
+        plan = route.plan
+        before = self._before(plan, args) if plan.written else None
+        try:
+            result = route.kernel(*args, **kwargs)
+        except SanitizerError:
+            raise
+        except Exception as error:
+            result = self._after_failure(Call(op, args, kwargs), error)
+            if result is NotImplemented:
+                raise
+        monitor.ops_seen += 1
+        if plan.is_idle:
+            return result
+        try:
+            with dispatch.without_modes():
+                site = None
+                if autograd.graph_task_id() == -1 or torch.is_grad_enabled():
+                    site = monitor.sites.live()
+                    if torch.is_grad_enabled():
+                        monitor.sites.note_forward(site)
+                # Nearly every op ends here, so this path is written out.
+                if (
+                    route.is_plain
+                    and type(result) is Tensor
+                    and _is_dense_on_cpu(result)
+                    and not monitor.flags.defer_on_cpu
+                ):
+                    if site is not None:
+                        monitor.origins.made(result, site, plan)
+                    dtype = result.dtype
+                    if dtype not in measuring.SCANNED or (
+                        dtype in measuring.SUMMED and cmath.isfinite(result.sum().item())
+                    ):
+                        return result
+                self._look_closely(plan, args, kwargs, result, site, before)
+        except SanitizerError:
+            raise
+        except Exception as error:
+            monitor.session.bug(error)
+        return result
+
+    def _for_subclasses(self, op: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
+        own = [kind for kind in types if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__]  # type: ignore[attr-defined]
+        if not own:
+            return _PLAIN
+        if any(map(dispatch.is_tracing_class, own)):
+            return op(*args, **kwargs)
+        for kind in own:
+            if not kind.__module__.startswith("torch.distributed"):
+                self._monitor.session.cannot_see(f"ops on the tensor subclass {kind.__name__}")
+        return NotImplemented  # The subclass goes first, and the plain ops that it runs come back here.
+
+    def _before(self, plan: Plan, args: Any) -> Tensor | None:
+        target = args[0] if args and plan.written[0] == "self" else None
+        if (
+            not isinstance(target, Tensor)
+            or not target.is_floating_point()
+            or self._monitor.flags.defers(target)
+        ):
+            return None
+        is_weight = damage.is_weight(target) and plan.name not in damage.INITIALISERS
+        if (is_weight or plan.name in LOSES_ITS_OPERAND) and dispatch.stored_values(
+            target
+        ) is target:
+            with self._monitor.checking():
+                return target.clone()
+        return None
+
+    def _after_failure(self, call: Call, error: Exception) -> Any:
+        for hook in self._monitor.hooks.op_failed:
+            with self._monitor.checking():
+                if (result := hook(call, error)) is not NotImplemented:
+                    return result
+        return NotImplemented
+
+    def _look_closely(
+        self, plan: Plan, args: Any, kwargs: Any, result: Any, site: Any, before: Tensor | None
+    ) -> None:
+        monitor = self._monitor
+        bound = plan.bind(args, kwargs)
+        if plan.name in damage.WATCHED_OPS and (monitor.trails.any_born or monitor.flags.waiting):
+            with monitor.checking():
+                monitor.sinks.notice_op(plan, bound, result)
+        if plan.name == "_linalg_slogdet":
+            monitor.trails.last_slogdet = site
+        results = list(tensors_in(result))
+        if plan.name in plans.ONLY_FIRST_RESULT:
+            results = results[:1]
+        written = [tensor for name in plan.written for tensor in tensors_in(bound.get(name))]
+        fresh = [tensor for tensor in results if not any(tensor is each for each in written)]
+        for number, tensor in enumerate(fresh + written):
+            values = dispatch.stored_values(tensor)
+            if values is None or monitor.flags.capturing(values):
+                continue
+            own = _nth(bound, number) if plan.is_foreach else bound
+            if plan.name == "set" and hasattr(values.untyped_storage(), monitor.origins.mark):
+                continue  # A view of a storage that is known, here or from a worker.
+            if site is not None:
+                moved = (
+                    [own.get(name) for name in plan.moved] if plan.moved and number == 0 else None
+                )
+                monitor.origins.note(values, site, plan, moved)
+            if values.dtype in measuring.SCANNED and plan.name not in plans.UNWRITTEN:
+                self._scan(
+                    plan,
+                    own,
+                    tensor,
+                    values,
+                    before if number == len(fresh) else None,
+                    number >= len(fresh),
+                )
+
+    def _scan(
+        self,
+        plan: Plan,
+        bound: dict[str, Any],
+        tensor: Tensor,
+        values: Tensor,
+        before: Tensor | None,
+        in_place: bool,
+    ) -> None:
+        monitor = self._monitor
+        if monitor.flags.defers(values) and not (plan.name in plans.ARRIVALS and values.is_cpu):
+            monitor.trails.follow_later(plan, bound, values)
+        elif _looks_finite(values):
+            if in_place:
+                monitor.trails.overwritten(values)
+            return
+        else:
+            with monitor.checking():
+                monitor.trails.follow(plan, bound, values, before)
+        if in_place:
+            with monitor.checking():
+                monitor.sinks.notice_write(tensor, before)
+
+
+_PLAIN = object()
+
+
+def _is_dense_on_cpu(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _looks_finite(values: Tensor) -> bool:
+    """A sum can overflow on finite values, so False needs confirming."""
+    if values.dtype in measuring.SUMMED:
+        return cmath.isfinite(values.sum().item())
+    return all(math.isfinite(end.item()) for end in measuring.ends(values))
+
+
+def _nth(bound: dict[str, Any], number: int) -> dict[str, Any]:
+    """The arguments of one of the ops that a foreach op runs."""
+    return {
+        name: value[number % len(value)] if isinstance(value, list | tuple) and value else value
+        for name, value in bound.items()
+    }

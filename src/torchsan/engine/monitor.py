@@ -1,0 +1,264 @@
+"""The part of a session that needs torch: what features plug into, and where faults are reported."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchsan._compat import autograd, dispatch
+from torchsan.checks.fault import Context, Fault
+from torchsan.engine import patches
+from torchsan.engine.flags import Flags
+from torchsan.engine.ignoring import EVERY_CODE, ignored_codes
+from torchsan.engine.origins import Origin, Origins
+from torchsan.engine.session import Session, current
+from torchsan.engine.sites import Site, Sites
+from torchsan.engine.trails import Trails
+from torchsan.findings import Finding, Phase, Remark, SanitizerError, catalogue
+from torchsan.findings.words import number
+
+if TYPE_CHECKING:
+    from torchsan.engine.damage import Sinks
+
+Kernel = Callable[..., Any]
+"""Takes an op's arguments, and gives its result."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op and its arguments."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+@dataclass
+class Hooks:
+    """Where features plug in. A hook that throws anything but a `SanitizerError` is contained."""
+
+    around_op: list[Callable[[Any, Kernel], Kernel]] = field(default_factory=list)
+    """Asked once for each op: gives the kernel back, or a wrapper, which must contain its own bugs.
+
+    It runs with the dispatch mode off, and before the result is scanned.
+    """
+    op_failed: list[Callable[[Call, Exception], Any]] = field(default_factory=list)
+    """An op raised. Gives a result to go on with, or NotImplemented, or reports an error."""
+    program_failed: list[Callable[[Exception], None]] = field(default_factory=list)
+    """An exception that is not torchsan's ends the program. May report what caused it."""
+    before_scaling: list[Callable[[Any], None]] = field(default_factory=list)
+    """With the loss that a GradScaler is about to scale."""
+    before_backward: list[Callable[[list[Tensor], bool], None]] = field(default_factory=list)
+    """With the roots, and whether the gradients go into `.grad`."""
+    before_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
+    """The gradients are ready, and the optimizer is about to apply them."""
+    unseen_update: list[Callable[[Optimizer, float | None, bool], None]] = field(
+        default_factory=list
+    )
+    """The same, if ops are not being seen: with the loss, and whether a gradient is non-finite."""
+    after_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
+    scaler_stepped: list[Callable[[Any, Optimizer], None]] = field(default_factory=list)
+    """After `GradScaler.step`, whether it skipped the update or not."""
+    value_leaves: list[Callable[[Tensor, str], None]] = field(default_factory=list)
+    """A tensor's numbers go to Python, the terminal or a file; with words for how."""
+    enrich: list[Callable[[Finding, Any], Finding]] = field(default_factory=list)
+    """Adds to a new finding. It also gets the `evidence` that was given to `Monitor.report`."""
+    finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
+    """The session is closing, with this exception if any. Errors are recorded, not raised."""
+
+
+class ThreadState(threading.local):
+    in_check = False
+    """torchsan's own code is running, or a kernel whose arguments were checked."""
+    in_optimizer = False
+    in_scaler = False
+    resting = False
+    """The dispatch mode is off for a stretch that needs no look at each op."""
+
+
+running_backward: list[Monitor] = []
+
+
+def active() -> Monitor | None:
+    """The monitor that a process-wide patch should report to, if any."""
+    session = current()
+    monitor = session.monitor if session is not None else None
+    if monitor is None and running_backward and autograd.in_backward():
+        monitor = running_backward[-1]  # An accelerator's backward pass has threads of its own.
+    return None if monitor is None or monitor.thread.in_check else monitor
+
+
+class Monitor:
+    sinks: Sinks
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.settings = session.settings
+        self.hooks = Hooks()
+        self.thread = ThreadState()
+        self.sites = Sites()
+        self.flags = Flags(session)
+        # A name of its own, so that what an earlier session left on a storage is not believed.
+        mark = f"_torchsan_{os.urandom(4).hex()}"
+        self.origins = Origins(mark + "_origin", self.flags)
+        self.trails = Trails(mark + "_trail", self)
+        self.mode: dispatch.BottomMode | None = None
+        self.sees_ops = False
+        self.ops_seen = 0
+        self.runs_eagerly = False
+        """Compiled regions run their Python code instead, so that each op is seen."""
+        self.scaling = False
+        """A GradScaler has scaled the loss, and will skip the update if a gradient overflows."""
+        self._finishing = False
+
+    def share(self, install: patches.Installer) -> None:
+        """Keep process-wide patches in place until the session ends. They find it by `active`."""
+        self.session.undo.enter_context(patches.shared(install))
+
+    def see_ops(self, on: bool) -> None:
+        self.sees_ops = on
+        self.look()
+
+    def look(self) -> None:
+        """Bring this thread's dispatch mode in line with `sees_ops`."""
+        if self.mode is not None:
+            self.mode.switch(self.sees_ops and not self.thread.resting)
+
+    def look_away(self) -> None:
+        if self.mode is not None:
+            self.mode.switch(False)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """For torchsan's own tensor work: unseen, unchecked, outside autograd, its bugs contained."""
+        was, self.thread.in_check = self.thread.in_check, True
+        try:
+            with (
+                self.session.contained(),
+                dispatch.without_modes(),
+                dispatch.without_torch_function(),
+                torch.no_grad(),
+            ):
+                yield
+        finally:
+            self.thread.in_check = was
+
+    @dispatch.uncompiled
+    def fire(self, hooks: Sequence[Callable[..., object]], *arguments: object) -> None:
+        for hook in hooks:
+            with self.checking():
+                hook(*arguments)
+
+    def phase(self) -> Phase:
+        if autograd.in_backward():
+            return "backward"
+        return "optimizer" if self.thread.in_optimizer else "forward"
+
+    def ignores(self, code: str, site: Site) -> bool:
+        now = ignored_codes.get()
+        return code in self.settings.ignore or site.silences(code) or bool({code, EVERY_CODE} & now)
+
+    def report(
+        self,
+        fault: Fault,
+        site: Site | None = None,
+        *,
+        op: object = None,
+        phase: Phase | None = None,
+        step: int | None = None,
+        origin: Origin | None = None,
+        plain: Exception | None = None,
+        raises: bool | None = None,
+        evidence: object = None,
+    ) -> None:
+        """Make a finding of `fault`, at the running op or at `site`. An error is raised.
+
+        `plain` is the exception that PyTorch raises for it; the error then takes its class and
+        text, and is raised under `--keep-going` too. `raises` overrules both.
+        """
+        site = site or self.sites.here()
+        if self.ignores(fault.code, site):
+            return
+        ledger = self.session.ledger
+        finding = self._finding(fault, site, op, phase, step, origin)
+        if not ledger.known(finding.cause, fault.severity):
+            for enrich in self.hooks.enrich:
+                with self.checking():
+                    finding = enrich(finding, evidence)
+        if raises is None:
+            raises = plain is not None or not self.settings.keep_going
+        if fault.severity == "error" and raises and not self._finishing:
+            raise ledger.error(finding, plain) from None
+        ledger.record(finding)
+        if not self.session.is_child and not self._finishing:
+            self.session.show()
+
+    def _finding(
+        self,
+        fault: Fault,
+        site: Site,
+        op: object,
+        phase: Phase | None,
+        step: int | None,
+        origin: Origin | None,
+    ) -> Finding:
+        modules = site.modules
+        made_at = origin.site.location if origin else None
+        context = Context(
+            path=site.module and site.module[0],
+            module=modules[0] if modules else None,
+            model=modules[-1] if modules else None,
+            location=site.location,
+            stack=site.stack,
+            origin=made_at,
+            origin_op=origin.op if origin else None,
+        )
+        remarks = fault.remarks
+        if made_at is not None and not any(remark.title == "origin" for remark in remarks):
+            value = fault.details.get("value")
+            subject = number(value) if isinstance(value, int | float) else "the value"
+            remarks = (Remark("origin", f"{subject} was made at", made_at), *remarks)
+        return Finding(
+            code=fault.code,
+            family=catalogue.lookup(fault.code).family,
+            severity=fault.severity,
+            message=fault.message,
+            hint=fault.hint if isinstance(fault.hint, str) else fault.hint(context),
+            phase=phase or self.phase(),
+            op=None if op is None else str(op),
+            module=context.path,
+            location=site.location,
+            stack=site.stack,
+            origin=made_at,
+            step=self.session.step if step is None else step,
+            rank=_rank(),
+            details={**fault.details, **({"module_class": site.module[1]} if site.module else {})},
+            label=fault.label,
+            remarks=remarks,
+        )
+
+    def finish(self, ending: BaseException | None) -> None:
+        self._finishing = True
+        self.look_away()
+        with self.checking():
+            self.flags.read()
+        if isinstance(ending, Exception) and not isinstance(ending, SanitizerError):
+            self.fire(self.hooks.program_failed, ending)
+        self.fire(self.hooks.finish, ending)
+
+
+def _rank() -> int | None:
+    distributed = torch.distributed
+    return (
+        distributed.get_rank()
+        if distributed.is_available() and distributed.is_initialized()
+        else None
+    )

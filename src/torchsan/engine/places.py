@@ -1,0 +1,86 @@
+"""From a code object and an offset to a line of source, and whose code it is."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import os
+import re
+import sys
+from pathlib import Path
+from types import CodeType, TracebackType
+
+from torchsan.findings import Place
+
+_OWN = str(Path(__file__).parents[1]) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = re.compile(r"[/\\](site-packages|dist-packages|torchinductor_[^/\\]*)[/\\]")
+_TYPED_IN = ("<stdin>", "<string>", "<ipython-input", "<python-input", "<console>")
+_SILENCER = re.compile(r"#\s*torchsan:\s*ignore(?:\[([^\]]*)\])?")
+_LAUNCHERS = ("<frozen runpy>", "<frozen importlib")
+
+
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(file: str) -> bool:
+    if file.startswith("<"):
+        return not file.startswith(_TYPED_IN)
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    folders = [_OWN, _STANDARD_LIBRARY] + (
+        [os.path.dirname(torch_file) + os.sep] if torch_file else []
+    )
+    return file.startswith(tuple(folders)) or _INSTALLED.search(file) is not None
+
+
+def _position(code: CodeType, offset: int) -> tuple[int, int, int | None, int | None]:
+    first, last, start, end = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
+    first = first or code.co_firstlineno
+    return first, last or first, start, end
+
+
+def place_at(code: CodeType, offset: int) -> Place:
+    file = code.co_filename
+    line, last_line, start, end = _position(code, offset)
+    source = linecache.getline(file, line).rstrip("\r\n")
+
+    def characters(size: int | None) -> int | None:
+        return None if size is None else len(source.encode()[:size].decode(errors="ignore"))
+
+    return Place(
+        file=file,
+        line=line,
+        function=code.co_name,
+        source=source or None,
+        column=characters(start) if source else None,
+        end_column=characters(end) if source and last_line == line else None,
+        library=is_library(file),
+    )
+
+
+def silenced_at(code: CodeType, offset: int) -> frozenset[str]:
+    """The codes that a comment on the expression's lines silences; `*` stands for all."""
+    first, last, _, _ = _position(code, offset)
+    lines = "".join(linecache.getline(code.co_filename, n) for n in range(first, last + 1))
+    return frozenset(
+        name.strip() for names in _SILENCER.findall(lines) for name in (names or "*").split(",")
+    )
+
+
+def is_launcher(code: CodeType) -> bool:
+    return code.co_filename.startswith(_LAUNCHERS)
+
+
+def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback as it would be without torchsan."""
+    kept = []
+    while traceback is not None:
+        if not is_own(traceback.tb_frame.f_code.co_filename):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback

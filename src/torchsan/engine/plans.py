@@ -1,0 +1,128 @@
+"""What each op does to values, worked out once from its schema and a few tables."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import dispatch
+
+
+def _table(rows: dict[str, str]) -> dict[str, tuple[str, ...]]:
+    return {op: tuple(names.split()) for ops, names in rows.items() for op in ops.split()}
+
+
+MOVERS = _table(
+    {
+        "clone _to_copy repeat flip roll index index_select gather take masked_select tril triu "
+        "sort topk _unique2 unique_dim unique_consecutive _pin_memory reflection_pad1d "
+        "reflection_pad2d replication_pad1d replication_pad2d upsample_nearest1d "
+        "upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d": "self",
+        "copy": "src",
+        "embedding": "weight",
+        "cat stack": "tensors",
+        "where": "self other",
+        "constant_pad_nd masked_fill index_fill": "self value",
+        "index_put _index_put_impl": "self values",
+        "index_copy masked_scatter put": "self source",
+        "scatter slice_scatter select_scatter": "self src value",
+    }
+)
+"""Ops whose first result holds only values from the named arguments."""
+
+UNWRITTEN = frozenset(
+    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
+)
+"""Their memory holds whatever was there before."""
+
+ARRIVALS = frozenset(("lift_fresh", "set"))
+"""Where numbers from Python, NumPy or a file first show."""
+
+IDLE = frozenset(
+    ["_unsafe_view", "resize", "resize_as", "_efficientzerotensor", "record_stream", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type", "_nested_tensor_from_mask_left_aligned"]
+)
+
+NAN_TESTS = frozenset(
+    ["isnan", "isinf", "isposinf", "isneginf", "nan_to_num", "nansum", "nanmedian", "fmax", "fmin", "_amp_foreach_non_finite_check_and_unscale"]
+)
+COMPARISONS = frozenset(("eq", "ne"))
+"""`x == x` and `x != inf` are tests too, and `isfinite` is made of them."""
+
+CHOICES = frozenset(["argmax", "argmin", "max", "min", "topk", "sort"])
+"""Their integer result hides that a NaN decided it."""
+
+ONLY_FIRST_RESULT = frozenset(
+    ["_ctc_loss", "_cudnn_ctc_loss", "mkldnn_rnn_layer", "_cudnn_rnn", "rrelu_with_noise", "log_sigmoid_forward", "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"]
+)
+"""The others are scratch space, with -inf or unwritten memory in it."""
+
+UNDECLARED_WRITES = _table(
+    {"native_batch_norm cudnn_batch_norm miopen_batch_norm": "running_mean running_var"}
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    op: Any
+    label: str
+    """`aten.add_.Tensor`"""
+    name: str
+    """`add`, for the in-place and foreach forms too."""
+    parameters: tuple[str, ...]
+    written: tuple[str, ...]
+    """The arguments that it writes to."""
+    outs: tuple[str, ...]
+    """Those of them that it does not read."""
+    moved: tuple[str, ...]
+    is_idle: bool
+    """It makes no values: a view, or bookkeeping."""
+    is_foreach: bool
+    is_pointwise: bool
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+
+
+@functools.cache
+def plan_for(op: Any) -> Plan:
+    schema = dispatch.schema(op)
+    full_name = schema.name.partition("::")[2]
+    name = full_name.removeprefix("_foreach_").removesuffix("_")
+    writes = [each for each in schema.arguments if each.alias_info and each.alias_info.is_write]
+    written = tuple(each.name for each in writes) + UNDECLARED_WRITES.get(name, ())
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    # A collective's result is not there yet when it returns.
+    is_elsewhere = op.namespace in ("profiler", "prim") or "c10d" in op.namespace
+    return Plan(
+        op=op,
+        label=str(op),
+        name=name,
+        parameters=tuple(each.name for each in schema.arguments),
+        written=written,
+        outs=tuple(each.name for each in writes if each.is_out),
+        moved=MOVERS.get(name, ()),
+        is_idle=name not in ARRIVALS and (is_view or is_elsewhere or name in IDLE),
+        is_foreach=full_name.startswith("_foreach_"),
+        is_pointwise=torch.Tag.pointwise in op.tags or full_name.startswith("_foreach_"),
+    )
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in an argument or result, through lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from tensors_in(item)
+
+
+def covers_storage(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()

@@ -1,0 +1,132 @@
+"""Tells a trail as a fault: the cause, the culprit's operands, and the way to the damage."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.nonfinite import sources
+from torchsan.checks.nonfinite.evidence import Evidence
+from torchsan.engine.origins import Origin
+from torchsan.engine.sites import Site
+from torchsan.engine.trails import Hop, Trail
+from torchsan.findings import Remark
+from torchsan.render.terminal import where
+
+if TYPE_CHECKING:
+    from torchsan.engine.monitor import Monitor
+
+SHOWN_HOPS = 5
+SHOWN_OPERANDS = 4
+_GROWING = (
+    "overflow",
+    "nonfinite-result",
+    "infinite-arithmetic",
+    "log-of-zero",
+    "infinite-gradient",
+)
+
+
+def tell(
+    trail: Trail, damage: str, damage_site: Site, monitor: Monitor
+) -> tuple[Fault, Hop, Origin | None]:
+    """The fault, the op to blame, and where the deliberate Inf that it met was made."""
+    birth, evidence = trail.birth, trail.birth.evidence
+    fault, culprit, parent = monitor.trails.cause(birth), birth.hop, birth.parent
+    history = list(monitor.session.history)
+    if not trail.is_accident:
+        fault, culprit, parent = (
+            sources.mask_reaches_loss(trail.hops[-1].holds),
+            _entry_into_loss(trail),
+            birth,
+        )
+    elif fault.code in _GROWING:
+        fault = sources.diverged(history, fault) or fault
+    remarks = []
+    operands = (
+        evidence.operands[:SHOWN_OPERANDS]
+        if birth.kind == "accident" and birth.fault is None
+        else ()
+    )
+    if operands:
+        remarks.append(Remark("operands", "\n".join(map(str, operands))))
+    if parent is not None and parent.hop.site.location:
+        remarks.append(
+            Remark("origin", f"{parent.hop.holds} was written at", parent.hop.site.location)
+        )
+    path = _path(trail)
+    if len(path) > 1:
+        remarks.append(Remark("path", "\n".join(_shown(path[1:]))))
+    reaches = f"{trail.hops[-1].holds} reaches {damage}"
+    at = damage_site.location
+    remarks.append(Remark("damage", f"{reaches}, at" if at else reaches, at))
+    details = {
+        "value": float(birth.hop.holds),
+        "dtype": evidence.result.dtype,
+        "count": evidence.count,
+        "position": evidence.position and list(evidence.position),
+        "shape": list(evidence.result.shape or ()),
+        "operands": [dataclasses.asdict(each) for each in operands],
+        "path": [_stored(hop) for hop in path],
+        "damage": damage,
+        **fault.details,
+    }
+    told = dataclasses.replace(
+        fault,
+        label=fault.label or (_label(evidence) if culprit is birth.hop else ""),
+        details=details,
+        remarks=(*fault.remarks, *remarks),
+    )
+    return told, culprit, parent and Origin(parent.hop.site, parent.hop.op)
+
+
+def _entry_into_loss(trail: Trail) -> Hop:
+    return next((hop for hop in trail.hops if "loss" in hop.op), trail.hops[-1])
+
+
+def _label(evidence: Evidence) -> str:
+    size = math.prod(evidence.result.shape or ())
+    if evidence.count is None or evidence.position is None or size == 1:
+        return ""
+    values = "gradient values" if evidence.node else "values"
+    verb = "is" if evidence.count == 1 else "are"
+    first = "at" if evidence.count == 1 else "the first at"
+    return f"{evidence.count:,} of {size:,} {values} {verb} {evidence.bore}, {first} {list(evidence.position)}"
+
+
+def _path(trail: Trail) -> list[Hop]:
+    """One hop for each line and each change in what is held."""
+
+    def key(hop: Hop) -> object:
+        place = hop.site.location
+        return place and (place.file, place.line), hop.phase == "backward", hop.holds
+
+    hops = trail.hops
+    return [hop for n, hop in enumerate(hops) if n == 0 or key(hop) != key(hops[n - 1])]
+
+
+def _shown(path: list[Hop]) -> list[str]:
+    lines = []
+    for hop in path:
+        place = hop.site.location
+        op = hop.op.split(".")[1].strip("_")
+        how = " in the backward pass" if hop.phase == "backward" else ""
+        lines.append(f"{hop.holds} from `{op}`{how}" + (f" at {where(place)}" if place else ""))
+    if len(lines) > SHOWN_HOPS:
+        lines[2:-2] = ["..."]
+    return lines
+
+
+def _stored(hop: Hop) -> dict[str, Any]:
+    place = hop.site.location
+    return {
+        "op": hop.op,
+        "file": place and place.file,
+        "line": place and place.line,
+        "source": place and place.source,
+        "module": hop.site.module and hop.site.module[0],
+        "phase": hop.phase,
+        "holds": hop.holds,
+    }
