@@ -25,9 +25,11 @@ class Overrun:
     bound: int
     low: int
     high: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = ()
     """With `dim`, the tensor that is indexed."""
-    dim: int
+    dim: int = 0
+    counts_up: bool = False
+    """Whether the values run 0, 1, 2 and so on, as positions do."""
 
     @property
     def far(self) -> bool:

@@ -84,10 +84,10 @@ def position_table(found: Overrun, context: Context) -> str | None:
 
 
 def counting_past_the_end(found: Overrun, context: Context) -> str | None:
-    if not _made_by(context, "arange"):
+    if not found.counts_up and not _made_by(context, "arange"):
         return None
     return (
-        f"`arange` counts up to {found.high} here: if these are positions, the sequence is longer "
+        f"the indices count up to {found.high}: if these are positions, the sequence is longer "
         f"than the position table or cache, so shorten it to {found.bound} or make room for "
         f"{found.high + 1}; otherwise take the end of the range from the tensor that it indexes"
     )

@@ -63,7 +63,7 @@ class OpenLabels(NotNegative):
 
     def fault(self) -> Fault:
         offence = self.offence()
-        overrun = Overrun(offence.value, offence.high + 1, offence.low, offence.high, (), 0)
+        overrun = Overrun(offence.value, offence.high + 1, offence.low, offence.high)
         return Fault(
             code=ONE_HOT.code,
             message=f"label {offence.value} is out of range for `one_hot` (valid: 0 or more)",

@@ -31,6 +31,13 @@ def extremes(tensor: Tensor) -> tuple[Any, Any]:
     return low.item(), high.item()
 
 
+def counts_up(tensor: Tensor) -> bool:
+    """Whether each row, or each column, is a run of consecutive integers that starts near 0."""
+    values = tensor.long().squeeze()
+    runs = [values.diff(dim=dim) == 1 for dim in (-1, 0) if values.dim() and values.shape[dim] > 3]
+    return any(run.all() for run in runs) and 0 <= int(values.min()) <= 2
+
+
 @dataclass(frozen=True)
 class Offence:
     """What is wrong with a tensor. It holds no tensor, so a hint may keep it."""

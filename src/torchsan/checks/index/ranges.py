@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchsan.checks.fault import Fault
 from torchsan.checks.index.causes import Cause, Overrun, likely_cause
-from torchsan.checks.index.offence import EachElement, Offence, extremes
+from torchsan.checks.index.offence import EachElement, Offence, counts_up, extremes
 from torchsan.findings.words import counted
 
 
@@ -69,7 +69,13 @@ class InRange(EachElement):
         target = use.target.format(size=size, dim=self.dim, shape=list(self.shape))
         valid = f"valid: {self.valid()}" if self.bound else "none is valid"
         overrun = Overrun(
-            offence.value, self.bound, offence.low, offence.high, tuple(self.shape), self.dim
+            offence.value,
+            self.bound,
+            offence.low,
+            offence.high,
+            tuple(self.shape),
+            self.dim,
+            counts_up(values),
         )
         return Fault(
             code=use.code,
