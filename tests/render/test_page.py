@@ -1,12 +1,13 @@
 """The page in a real browser."""
 
+import json
 import re
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
 
-from torchsan.findings import Report
+from torchsan.findings import Finding, Report
 from torchsan.render.formats import write_report
 
 MARKUP = "<script>document.title='ran'</script><img src=a.png>\"'></pre></svg>"
@@ -50,6 +51,28 @@ def test_it_shows_every_part_of_a_saved_report(show, full_report):
     assert page.locator("polyline").count() == 2
     assert "import torch" in page.inner_text("details pre")
     assert "torch 2.13.0" in page.inner_text("footer")
+
+
+def test_the_middle_of_a_long_trail_unfolds(show):
+    path = [{"op": f"op{index}", "holds": "nan"} for index in range(9)]
+    page = show(Report((Finding("code", "nonfinite", "error", "", "", details={"path": path}),)))
+    shown = page.locator(".trail b:visible")
+    assert shown.all_inner_texts() == ["op0", "op1", "op7", "op8"]
+    page.click("text=5 more ops")
+    assert shown.all_inner_texts() == [stop["op"] for stop in path]
+
+
+def test_a_run_with_markup_in_a_module_name_and_a_source_line(show, run):
+    source = """
+        import torch
+        net = torch.nn.Sequential()
+        net.add_module("<script>alert(1)</script>", torch.nn.Embedding(3, 2))
+        net(torch.tensor([3]))  # </pre><script>alert(2)</script>
+        """
+    page = show(Report.from_json(json.dumps(run(source).report)))
+    assert page.locator("script").count() == 0
+    assert "<script>alert(1)</script>" in page.inner_text("dl")
+    assert "</pre><script>alert(2)</script>" in page.inner_text(".excerpt")
 
 
 def test_users_text_stays_text(show, full_report):
