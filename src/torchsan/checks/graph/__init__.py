@@ -1,0 +1,1 @@
+"""Family `graph`: what makes a graph malformed, whichever library holds it."""
