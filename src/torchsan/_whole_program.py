@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.metadata
 import importlib.util
 import signal
 import sys
+import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
 from torchsan._features import equip
-from torchsan.engine import places
+from torchsan._offspring import Offspring
+from torchsan._shared_report import with_ranks, write_share
+from torchsan.engine import children, places
 from torchsan.engine.children import EXIT_ON_FINDING
 from torchsan.engine.ledger import sanitizer_errors
 from torchsan.engine.session import Session
 from torchsan.engine.spool import Spool
-from torchsan.findings import Report
-from torchsan.render import formats, terminal
+from torchsan.render import terminal
 from torchsan.settings import Settings
 
 OLDEST_TORCH = (2, 11)
@@ -37,31 +42,25 @@ def require_torch() -> None:
             raise ValueError(f"torchsan needs torch 2.11 or newer, and this is {version}")
 
 
-def conclude(report: Report, settings: Settings) -> int | None:
-    """Write the reports and the closing line. Gives the exit status, unless the program's own holds."""
-    status = EXIT_ON_FINDING if report.failed else None
-    for path in settings.report:
-        try:
-            formats.write_report(report, Path(path))
-        except OSError as error:
-            terminal.show(f"torchsan: cannot write the report {path}: {error.strerror}")
-            status = status or EXIT_ON_WRONG_USAGE
-    terminal.show(terminal.closing_line(report))
-    return status
-
-
 class WholeProgram:
     """Opens the session at once. `close` is for after the program's threads and exit handlers."""
 
     def __init__(self, settings: Settings, parent_spool: Spool | None = None) -> None:
         self.session = Session(settings, equip, parent_spool=parent_spool, whole_program=True)
         self.ending: BaseException | None = None
-        if parent_spool is None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._terminated)
+        self._started = time.time()
+        self._show_aftermath: Callable[[], object] | None = None
+        self._offspring = Offspring(self.session)
+        if parent_spool is None:
+            self.session.undo.enter_context(children.bequeathed(self.session))
+            self._offspring.watch()
+            in_main_thread = threading.current_thread() is threading.main_thread()
+            if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+                signal.signal(signal.SIGTERM, self._terminated)
         self.session.open()
 
-    def ended_with(self, ending: BaseException) -> None:
-        """Show the exception that ended the program: as a finding, or as Python would."""
+    def ended_with(self, ending: BaseException, excepthook: Callable[..., object]) -> None:
+        """Show the exception that ended the program: as a finding, or with `excepthook`."""
         self.ending = ending
         errors = sanitizer_errors(ending)
         for error in (ending, *errors):
@@ -72,7 +71,11 @@ class WholeProgram:
         if not self.session.is_child:
             self.session.show()
         if not isinstance(ending, SystemExit) and ending not in errors:
-            sys.excepthook(type(ending), ending, ending.__traceback__)
+            show = functools.partial(excepthook, type(ending), ending, ending.__traceback__)
+            if children.may_be_aftermath(ending):
+                self._show_aftermath = show
+            else:
+                show()
         if self.session.settings.pdb and errors:
             self._debug(errors[0])
 
@@ -97,11 +100,37 @@ class WholeProgram:
             return None
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()  # So that in a log the program's output comes first.
+        return self._close_child() if session.is_child else self._close_root()
+
+    def _close_child(self) -> int | None:
+        session = self.session
         session.close(self.ending)
-        if session.is_child:
-            return EXIT_ON_FINDING if session.report().failed else None
-        session.show(notes=True)
-        return conclude(session.report(), session.settings)
+        session.spool.sign_off()
+        failed = session.report().failed
+        if self._show_aftermath and not failed and not self._offspring.failed():
+            self._show_aftermath()
+        if (parent := children.inherited()) and parent[1] is None:  # It has ended first.
+            session.show(notes=True)
+            session.spool.remove()
+        return EXIT_ON_FINDING if failed else None
+
+    def _close_root(self) -> int | None:
+        session = self.session
+        ranks = self._offspring.finish(crashed=not isinstance(self.ending, SystemExit | None))
+        session.close(self.ending)
+        report = session.report()
+        if self._show_aftermath and not report.failed:
+            self._show_aftermath()
+        self._offspring.show(session.ledger.unshown(notes=True))
+        status = EXIT_ON_FINDING if report.failed else None
+        for path in session.settings.report:
+            try:
+                write_share(report, Path(path), ranks, self._started)
+            except OSError as error:
+                terminal.show(f"torchsan: cannot write the report {path}: {error.strerror}")
+                status = status or EXIT_ON_WRONG_USAGE
+        terminal.show(terminal.closing_line(with_ranks(report, ranks)))
+        return status
 
     def _terminated(self, number: int, frame: FrameType | None) -> None:
         # A framework that has set a handler of its own may call this one too, and wants to live.

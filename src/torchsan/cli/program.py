@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import os
 import runpy
+import shutil
 import sys
 import threading
 import traceback
@@ -17,6 +18,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchsan._whole_program import WholeProgram, require_torch
+from torchsan.cli import command
 from torchsan.settings import Settings
 
 
@@ -27,10 +29,15 @@ def prepare(program: str, args: Sequence[str], *, is_module: bool) -> Callable[[
         body = _module(program)
     elif path.is_dir() and (path / "__main__.py").is_file():
         body = _script(path / "__main__.py")
-    elif path.is_file():
-        body = _script(path)
+    elif path.suffix != ".py" and shutil.which(program):
+        return functools.partial(command.run, [program, *args])
+    elif not path.is_file():
+        kind = "script" if path.suffix == ".py" else "script or command"
+        raise ValueError(f"there is no {kind} {program}")
+    elif path.suffix in (".sh", ".bash"):
+        raise ValueError(f"{program} is a shell script: run it as `torchsan run bash {program}`")
     else:
-        raise ValueError(f"there is no script {program}")
+        body = _script(path)
     require_torch()
     return functools.partial(_run, body, [program, *args])
 
@@ -86,7 +93,7 @@ def _run(body: Callable[[], None], argv: list[str], settings: Settings) -> None:
     try:
         body()
     except BaseException as ending:
-        whole.ended_with(ending)
+        whole.ended_with(ending, sys.excepthook)
     # What Python does next, done early so that it is checked and can still decide the status.
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()

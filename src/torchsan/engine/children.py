@@ -1,13 +1,20 @@
-"""Carries a session into the processes that its program forks or spawns with multiprocessing."""
+"""Carries a session into the processes that its program starts."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import json
 import multiprocessing.spawn
 import os
-from collections.abc import Callable
+import platform
+import re
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any
 
 from torchsan.engine.patches import patched
@@ -17,6 +24,49 @@ from torchsan.findings import SanitizerError
 from torchsan.settings import Settings
 
 EXIT_ON_FINDING = 66
+PARENT = "_TORCHSAN_PARENT"
+"""The environment variable that leads to the process which reports. `torchsan.pth` looks for it."""
+
+_AFTERMATH = re.compile(
+    rf"exit ?(code|status)\s*:? {EXIT_ON_FINDING}\b|^error\[[a-z-]+\]: "
+    r"|Connection (closed|reset) by peer|gloo/transport|remote process exited|NCCL communicator was",
+    re.MULTILINE,
+)
+
+
+def may_be_aftermath(error: BaseException) -> bool:
+    """Whether a launcher, or a rank, fails like this when another process stops at a finding."""
+    return _AFTERMATH.search("".join(traceback.format_exception_only(error))) is not None
+
+
+@contextlib.contextmanager
+def bequeathed(session: Session) -> Iterator[None]:
+    """Have every Python process that starts from now on report to `session`."""
+    os.environ[PARENT] = json.dumps(
+        {
+            "settings": dataclasses.asdict(session.settings),
+            "spool": str(session.spool.folder),
+            "node": platform.node(),
+            "pid": os.getpid(),
+        }
+    )
+    try:
+        yield
+    finally:
+        os.environ.pop(PARENT, None)
+
+
+def inherited() -> tuple[Settings, Spool | None] | None:
+    """The settings of a checked ancestor, and its spool if it is there to read it."""
+    import psutil
+
+    if not os.environ.get(PARENT):
+        return None
+    parent = json.loads(os.environ[PARENT])
+    settings = Settings().updated(parent["settings"])
+    if parent["node"] == platform.node() and psutil.pid_exists(parent["pid"]):
+        return settings, Spool(Path(parent["spool"]))
+    return settings.updated({"report": ()}), None
 
 
 def follow(undo: ExitStack) -> None:

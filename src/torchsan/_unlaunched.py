@@ -1,0 +1,99 @@
+"""A whole-program session in a process whose main program Python runs, not torchsan."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from torchsan import settings as settings_module
+from torchsan._whole_program import EXIT_ON_WRONG_USAGE, WholeProgram, require_torch
+from torchsan.engine import children
+from torchsan.engine.ledger import sanitizer_errors
+from torchsan.engine.patches import patched
+from torchsan.engine.session import Session, current
+from torchsan.render import formats, terminal
+from torchsan.settings import LEVELS, Settings
+
+
+def start() -> Callable[[], None] | None:
+    """Open the session, unless there is one. Gives what to call as the process ends."""
+    if current() is not None:
+        return None
+    try:
+        require_torch()
+        settings, parent_spool = children.inherited() or (_own_settings(), None)
+    except ValueError as error:
+        terminal.show(f"torchsan: {error}")
+        raise SystemExit(EXIT_ON_WRONG_USAGE) from None
+    whole = WholeProgram(settings, parent_spool)
+    session = whole.session
+    if threading.current_thread() is not threading.main_thread():
+        session.cannot_see("the main thread, as another one imported torch first")
+    session.undo.enter_context(patched(sys, "exit", functools.partial(_exit, session)))
+    sys.excepthook = functools.partial(_excepthook, whole, sys.excepthook)
+    if multiprocessing.parent_process() is not None:  # A forked one runs no exit handlers.
+        multiprocessing.util.Finalize(None, _finish, (whole,), exitpriority=-100)
+    return functools.partial(_finish, whole)
+
+
+def _own_settings() -> Settings:
+    level = os.environ.get("TORCHSAN")
+    if level not in LEVELS:
+        raise ValueError(f"TORCHSAN must be full or watch, or unset for no checks, not {level!r}")
+    settings = settings_module.load(Path.cwd())
+    reports = [Path(report).absolute() for report in settings.report]
+    for report in reports:
+        formats.check_writable(report)
+    folders = {"repro": settings.repro, "rescue": settings.rescue}
+    return settings.updated(
+        {
+            "level": level,
+            "report": list(map(str, reports)),
+            **{name: folder and os.path.abspath(folder) for name, folder in folders.items()},
+        }
+    )
+
+
+def _excepthook(whole: WholeProgram, plain: Callable[..., object], *raised: object) -> None:
+    ending = raised[1]
+    is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
+    if isinstance(ending, BaseException) and whole.ending is None and not is_interactive:
+        whole.ended_with(ending, plain)
+    else:
+        plain(*raised)
+
+
+def _exit(session: Session, plain: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    """Python shows no hook a `SystemExit`, and an error that leads to one was not handled."""
+
+    def checked_exit(*status: object) -> NoReturn:
+        for error in sanitizer_errors(sys.exception()):
+            session.ledger.settle(error, stands=True)
+        plain(*status)
+
+    return checked_exit
+
+
+def _finish(whole: WholeProgram) -> None:
+    # The program may have set an excepthook of its own.
+    whole.ending = whole.ending or getattr(sys, "last_value", None)
+    if (status := whole.close()) is not None:
+        _set_exit_status(status)
+
+
+def _set_exit_status(status: int) -> None:
+    """Python has chosen its status by now, but has yet to flush and close the program's files."""
+    if os.name != "posix":
+        os._exit(status)
+    libc = ctypes.CDLL(None)
+    # The C library calls these, last first, once Python has shut down.
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)
+    libc["__cxa_atexit"](libc["fflush"], None, None)
