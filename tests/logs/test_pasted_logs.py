@@ -246,6 +246,10 @@ def test_several_faults_come_in_the_order_of_the_log(explain):
     ]
 
 
+def test_a_logged_loss_takes_the_script_from_a_later_crash(explain):
+    assert explain("loss nan\n" + HOST).findings[0].hint.endswith("`torchsan run fit.py`")
+
+
 def test_a_second_try_on_the_cpu_is_a_finding_of_its_own(explain):
     findings = explain(DEVICE + FRAMES + "IndexError: Target 3 is out of bounds.").findings
     assert [finding.details["traceback_reliable"] for finding in findings] == [False, True]

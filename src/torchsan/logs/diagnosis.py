@@ -149,9 +149,12 @@ def _from_series(series: Series, evidence: Evidence) -> Finding:
         remarks.append(
             Remark("after it", f"finite again, after {counted(series.bad, 'such value')}")
         )
+    # A later crash of the same run tells the script's name.
+    crashes: list[Sighting | Crash] = [*evidence.sightings.values(), *evidence.crashes]
+    traceback = next((each.traceback for each in crashes if each.traceback.frames), Traceback())
     values = {"name": series.name, "value": number(turn.value)}
     return dataclasses.replace(
-        _finding(entry, values, remarks, _next_step(entry, Traceback(), evidence)),
+        _finding(entry, values, remarks, _next_step(entry, traceback, evidence)),
         severity=severity,
         rank=turn.rank,
         details={
