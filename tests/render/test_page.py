@@ -53,6 +53,14 @@ def test_it_shows_every_part_of_a_saved_report(show, full_report):
     assert "torch 2.13.0" in page.inner_text("footer")
 
 
+def test_a_bound_marks_only_its_own_end_of_a_typed_edge(show):
+    edges = [{"edge": 0, "source": 70, "target": 5}]
+    details = {"bad_edges": edges, "edge_type": "buys", "value": 5, "bound": 5}
+    page = show(Report((Finding("code", "graph", "error", "", "", details=details),)))
+    assert page.locator(".node.missing").all_inner_texts() == ["5"]
+    assert page.inner_text(".edges .legend") == "Dashed: a target id outside 0 to 4."
+
+
 def test_the_middle_of_a_long_trail_unfolds(show):
     path = [{"op": f"op{index}", "holds": "nan"} for index in range(9)]
     page = show(Report((Finding("code", "nonfinite", "error", "", "", details={"path": path}),)))
