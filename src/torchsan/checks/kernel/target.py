@@ -1,0 +1,73 @@
+"""The kernels that the CPU has and CUDA lacks, from the generated table `cuda.json`."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.kernel import faults, refusals
+from torchsan.checks.kernel.gap import layout_of, locate
+from torchsan.findings import Remark
+from torchsan.findings.words import dtype_name
+
+TABLE = Path(__file__).with_name("cuda.json")
+
+
+@dataclass(frozen=True)
+class Table:
+    torch: str
+    """The version that it was made from."""
+    ops: Mapping[str, Mapping[str, Sequence[str]]]
+    """For each op, the dtypes that CUDA `lacks`, and those that it `has`."""
+
+
+@functools.cache
+def table() -> Table:
+    return Table(**json.loads(TABLE.read_text(encoding="utf-8")))
+
+
+def computed_in(tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """The dtype of the kernel that these operands of a dense CPU op select."""
+    if not tensors or not all(each.is_cpu and not layout_of(each) for each in tensors):
+        return None
+    floats = (each for each in tensors if each.is_floating_point() or each.is_complex())
+    return next(floats, tensors[0]).dtype
+
+
+def check(name: str, tensors: Sequence[Tensor]) -> Fault | None:
+    row, dtype = table().ops[name], computed_in(tensors)
+    if dtype is None or dtype_name(dtype) not in row["lacks"]:
+        return None
+    function = locate(refusals.Refusal("dtype"), name, tensors).function
+    working = [getattr(torch, each) for each in row["has"]]
+    return Fault(
+        code="missing-on-target",
+        severity="warning",
+        message=f"`{function}` ran here, but has no kernel for {dtype_name(dtype)} on CUDA",
+        hint=f"if these tensors will be on the GPU, {_edit(dtype, working)}",
+        label=f"gets a {dtype_name(dtype)} tensor",
+        details={"dtype": dtype_name(dtype), "device": "cuda", "working_dtypes": list(row["has"])},
+        remarks=(
+            *faults.kernels_remark(working),
+            Remark("source", f"the op tests of torch {table().torch}"),
+        ),
+    )
+
+
+def _edit(dtype: torch.dtype, working: Sequence[torch.dtype]) -> str:
+    via_cpu = "run the op on the CPU: `op(x.cpu()).to(x.device)`"
+    if dtype.is_floating_point and torch.float32 in working:
+        return f"compute it in float32: `op(x.float()).{faults.cast(dtype)}`"
+    if not dtype.is_floating_point and not dtype.is_complex and torch.float64 in working:
+        return (
+            f"write `op(x.double()).{faults.cast(dtype)}`, which is exact for values and sums "
+            f"below 2**53, or {via_cpu}"
+        )
+    return via_cpu

@@ -1,0 +1,18 @@
+"""Missing kernels: reports them, repairs them under `--fix`, and foresees them for `--target`."""
+
+from __future__ import annotations
+
+import functools
+
+from torchsan.engine.kernels import composites, ending, failures, target
+from torchsan.engine.monitor import Monitor
+
+
+def install(monitor: Monitor) -> None:
+    settings = monitor.settings
+    monitor.hooks.op_failed.append(functools.partial(failures.op_failed, monitor))
+    monitor.hooks.program_failed.append(functools.partial(ending.explain, monitor))
+    if settings.level == "full" or settings.fix:
+        monitor.share(composites.override)
+    if settings.target:
+        monitor.hooks.around_op.append(functools.partial(target.watching, monitor))

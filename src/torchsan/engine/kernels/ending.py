@@ -1,0 +1,62 @@
+"""A missing kernel that ended the program unseen: all that is left is the exception."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from types import FrameType
+
+from torch import Tensor
+
+from torchsan._compat import autograd
+from torchsan.checks.kernel import faults, refusals
+from torchsan.checks.kernel.gap import locate
+from torchsan.engine import places
+from torchsan.engine.ledger import sanitizer_errors
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.plans import tensors_in
+from torchsan.engine.sites import Site
+from torchsan.findings import Remark
+
+_FORWARD_UNKNOWN = Remark(
+    "note", "the op is part of the backward pass; `--level full` names its forward line"
+)
+
+
+def explain(monitor: Monitor, error: Exception) -> None:
+    refusal = refusals.read(error)
+    if refusal is None or any(each.finding.family == "kernel" for each in sanitizer_errors(error)):
+        return
+    trace = places.without_own_frames(error.__traceback__)
+    if trace is None:
+        return
+    frames = [frame for frame, _ in traceback.walk_tb(trace)]
+    site = Site.of_traceback(trace)
+    place = site.stack[-1]
+    # The program may raise an error of its own with the same words.
+    if not place.library and (place.source or "").lstrip().startswith("raise "):
+        return
+    in_backward = any(autograd.is_engine_entry(frame.f_code) for frame in frames)
+    expression = (place.source or "")[place.column : place.end_column]
+    tensors = [] if in_backward else _tensors_named(expression, frames[-1])
+    gap = locate(refusal, None if refusal.op else _called(expression), tensors)
+    monitor.report(
+        faults.missing(gap, (), [_FORWARD_UNKNOWN] * in_backward),
+        site,
+        phase="backward" if in_backward else "forward",
+        plain=error,
+    )
+
+
+def _tensors_named(expression: str, frame: FrameType) -> list[Tensor]:
+    """The tensors behind the names in `expression`; if there are none, all those of the frame."""
+    variables = {**frame.f_globals, **frame.f_locals}
+    named = [variables.get(name) for name in re.findall(r"(?<![\w.])\w+", expression)]
+    return list(tensors_in(named)) or [
+        each for each in frame.f_locals.values() if isinstance(each, Tensor)
+    ]
+
+
+def _called(expression: str) -> str | None:
+    found = re.match(r"(?:torch|F|_VF)\.([\w.]+)\(", expression)
+    return found[1] if found else None
