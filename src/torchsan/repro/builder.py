@@ -1,0 +1,62 @@
+"""`python -m torchsan.repro.builder CASE FOLDER`: writes the shrunk script for a case into FOLDER.
+
+It reads the finding's details as JSON from stdin, and leaves its own answer in `answer.json`.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torchsan.repro import folder
+from torchsan.repro.case import Case
+from torchsan.repro.drafts import drafts
+from torchsan.repro.program import Program
+from torchsan.repro.shrink import shrink
+from torchsan.repro.spool import NoReproducer
+from torchsan.repro.trial import Judge, Outcome
+from torchsan.settings import Settings
+
+SECONDS_TO_SHRINK = 20
+
+
+def build(case: Case, details: Mapping[str, Any]) -> tuple[Program, Outcome]:
+    judge = Judge(Settings(shadow=case.shadow))
+    with judge.sitting():
+        for draft in drafts(case, details):
+            outcome = judge.outcome(draft[-1])
+            if _shows_a_fault(draft[-1], outcome):
+                program = next((p for p in draft if judge.agrees(p, outcome)), draft[-1])
+                small = shrink(program, lambda p: judge.agrees(p, outcome), SECONDS_TO_SHRINK)  # noqa: B023
+                return small, outcome
+    raise NoReproducer("the op did not show the fault again when it was run alone")
+
+
+def _shows_a_fault(program: Program, outcome: Outcome) -> bool:
+    """An exception counts only if torchsan has a finding for it: a draft may be a wrong call."""
+    if program.check:
+        return outcome.exception == "AssertionError"
+    return outcome.exception is not None and outcome.refused
+
+
+def answer(case: Case, details: Mapping[str, Any], into: Path) -> dict[str, Any]:
+    try:
+        program, outcome = build(case, details)
+    except NoReproducer as reason:
+        return {"reason": str(reason)}
+    (into / folder.SCRIPT).write_text(program.source(), encoding="utf-8")
+    if tensors := program.tensors:
+        from safetensors.torch import save_file
+
+        save_file(tensors, folder.tensors_of(into / folder.SCRIPT))
+    held = {name: each.stored for name, each in program.inputs.items() if each.is_users}
+    return {"exception": outcome.exception, "holds": held}
+
+
+if __name__ == "__main__":
+    case_file, into = map(Path, sys.argv[1:])
+    said = answer(Case.load(case_file), json.load(sys.stdin), into)
+    (into / folder.ANSWER).write_text(json.dumps(said), encoding="utf-8")

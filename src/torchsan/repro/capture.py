@@ -1,0 +1,152 @@
+"""In the checked program: finds the calls behind an error, and leaves copies of them in the spool."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from torchsan import files
+from torchsan._compat import autograd, dispatch
+from torchsan.checks.nonfinite import causes
+from torchsan.engine.monitor import Call, Monitor
+from torchsan.engine.plans import ARRIVALS, Plan, plan_for, tensors_in
+from torchsan.engine.trails import Birth
+from torchsan.findings import Finding
+from torchsan.repro import case, spool
+from torchsan.repro.case import Case, KeptCall
+from torchsan.repro.recent import Recent, Seen, is_readable, target_of
+from torchsan.repro.spool import NoReproducer
+
+MOST_CANDIDATES = 4
+MOST_BIRTHS = 64
+MOST_BYTES_OF_BIRTHS = 256 << 20
+_GONE = "the operands of the op were gone, or too large to keep, when the fault came to light"
+
+
+class Capturer:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._recent = Recent(monitor)
+        self._births: weakref.WeakKeyDictionary[Birth, tuple[list[KeptCall], int]] = (
+            weakref.WeakKeyDictionary()
+        )
+        """A birth lives as long as a tensor holds its NaN. With the bytes that its calls take."""
+
+    def plug_in(self) -> None:
+        hooks = self._monitor.hooks
+        hooks.around_op.append(self._recent.around_op)
+        hooks.before_backward.append(self._recent.before_backward)
+        hooks.enrich.append(self._enrich)
+        self._monitor.trails.born.append(self._born)
+        self._monitor.session.undo.callback(self._recent.clear)
+        self._monitor.session.undo.callback(self._births.clear)
+
+    def _born(self, birth: Birth, plan: Plan, bound: dict[str, Any] | None) -> None:
+        sizes = [size for _, size in self._births.values()]
+        if len(sizes) >= MOST_BIRTHS or sum(sizes) > MOST_BYTES_OF_BIRTHS:
+            return
+        try:
+            calls = self._calls_at_birth(birth, plan, bound)
+        except NoReproducer:
+            return
+        self._births[birth] = calls, sum(map(case.bytes_in, calls))
+        if calls and get_worker_info() is not None:
+            folder = self._monitor.session.spool.folder
+            path = spool.for_birth(folder, birth.hop.op, birth.hop.site.location)
+            if not path.exists():
+                Case("nonfinite", calls).save(path)
+
+    def _calls_at_birth(
+        self, birth: Birth, plan: Plan, bound: dict[str, Any] | None
+    ) -> list[KeptCall]:
+        here = (seen for seen in self._recent.newest_first() if seen.site is birth.hop.site)
+        if birth.fault is causes.NEGATIVE_DETERMINANT:
+            return _kept(seen for seen in here if seen.plan.name == "_linalg_slogdet")
+        if birth.evidence.node and bound is None:  # The node has long since run.
+            return _kept((seen for seen in here if seen.node is not None), backward=True)
+        if birth.evidence.node:
+            return self._forward_call()
+        same = (seen for seen in here if seen.plan is plan)
+        if bound is None:
+            return _kept(same)
+        if plan.written:
+            return _kept(islice((seen for seen in same if seen.target == target_of(bound)), 1))
+        return [_keep(plan, bound)]
+
+    def _forward_call(self) -> list[KeptCall]:
+        seen = self._recent.forward_of_running_node()
+        return _kept([seen] if seen else [], backward=True)
+
+    def _enrich(self, finding: Finding, evidence: object) -> Finding:
+        if finding.severity == "error":
+            folder = self._monitor.session.spool.folder
+            try:
+                self._case(finding, evidence).save(spool.for_finding(folder, finding))
+            except NoReproducer as reason:
+                folder.mkdir(mode=0o700, exist_ok=True)
+                files.write_text(spool.for_reason(folder, finding), str(reason))
+        return finding
+
+    def _case(self, finding: Finding, evidence: object) -> Case:
+        calls = self._calls(finding, evidence) or self._calls_by_line(finding)
+        if not calls:
+            raise NoReproducer(_GONE)
+        return Case(finding.family, calls, self._monitor.settings.shadow)
+
+    def _calls(self, finding: Finding, evidence: object) -> list[KeptCall]:
+        if isinstance(evidence, Birth):
+            if evidence.kind != "accident":
+                return self._calls_that_took(evidence, finding.op)
+            return self._births.get(evidence, ([], 0))[0]
+        if not isinstance(evidence, Call):
+            return []
+        if not dispatch.is_operator(evidence.op):
+            return [case.keep_function(evidence.op, evidence.args, evidence.kwargs)]
+        plan = plan_for(evidence.op)
+        forward = self._forward_call() if autograd.in_backward() else []
+        return [*forward, _keep(plan, plan.bind(evidence.args, evidence.kwargs))]
+
+    def _calls_that_took(self, birth: Birth, op: str | None) -> list[KeptCall]:
+        """No op bore the value, so the script shows what became of it: in the blamed op, or next."""
+
+        def holds_it(tensor: Tensor) -> bool:
+            trail = self._monitor.trails.of(tensor)
+            return trail is not None and trail.birth is birth
+
+        takers = [
+            seen
+            for seen in reversed(self._recent.newest_first())
+            if not seen.plan.moved
+            and seen.plan.name not in ARRIVALS
+            and any(map(holds_it, tensors_in(seen.bound)))
+        ]
+        if not takers:
+            raise NoReproducer("no op computed this value, and none that took it in was seen")
+        return _kept(sorted(takers, key=lambda seen: seen.plan.label != op))
+
+    def _calls_by_line(self, finding: Finding) -> list[KeptCall]:
+        return _kept(
+            seen
+            for seen in self._recent.newest_first()
+            if seen.plan.label == finding.op and seen.site.location == finding.location
+        )
+
+
+def _kept(calls: Iterable[Seen], *, backward: bool = False) -> list[KeptCall]:
+    return [
+        _keep(seen.plan, seen.bound, (seen.gradients or []) if backward else None)
+        for seen in islice(calls, MOST_CANDIDATES)
+    ]
+
+
+def _keep(plan: Plan, bound: dict[str, Any], gradients: list[Any] | None = None) -> KeptCall:
+    if plan.op.namespace != "aten":
+        raise NoReproducer(f"`{plan.label}` is not one of PyTorch's own ops")
+    if not all(map(is_readable, tensors_in([bound, gradients]))):
+        raise NoReproducer("an operand is a nested, quantized or wrapped tensor")
+    return case.keep(plan, bound, gradients)

@@ -1,0 +1,141 @@
+"""What a reproducer is made from: copies of the culprit's operands, as they pass between processes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan import files
+from torchsan._compat import dispatch
+from torchsan.engine.plans import Plan, tensors_in
+
+MOST_BYTES = 128 << 20
+"""Of one call's operands. Beyond it, the largest are replaced by zeros."""
+_SET_UP = frozenset(["generator", "device", "pin_memory", "layout", "memory_format"])
+
+
+@dataclass(frozen=True)
+class Operand:
+    values: Tensor
+    """On the CPU, with the strides that it had."""
+    device: str = "cpu"
+    requires_grad: bool = False
+
+
+@dataclass(frozen=True)
+class KeptCall:
+    function: str
+    """`torch.ops.aten.add_`"""
+    positional: dict[str, Any]
+    keywords: dict[str, Any]
+    """The optional arguments that differ from `defaults`."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    gradients: list[Operand | None] | None = None
+    """For a fault in this call's backward pass: what came in for each result, if that is known."""
+
+    @property
+    def name(self) -> str:
+        return self.function.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    calls: list[KeptCall]
+    """The likeliest culprit first."""
+    shadow: bool = False
+
+    def save(self, path: Path) -> None:
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        with files.atomically(path) as file:
+            torch.save(self, file)
+
+    @staticmethod
+    def load(path: Path) -> Case:
+        with torch.serialization.safe_globals([Case, KeptCall, Operand]):
+            return torch.load(path, weights_only=True)
+
+
+def keep(plan: Plan, bound: dict[str, Any], gradients: list[Any] | None = None) -> KeptCall:
+    """Copy an ATen call. For a foreach op, `bound` holds the arguments of one of its ops."""
+    schema = dispatch.schema(plan.op)
+    name = schema.name.replace("_foreach_", "").replace("::", ".")
+    positional, keywords, defaults = {}, {}, {}
+    for argument in schema.arguments:
+        if argument.name in plan.outs or argument.name in _SET_UP:
+            continue
+        value = bound.get(argument.name, argument.default_value)
+        if not argument.has_default_value() and not argument.kwarg_only:
+            positional[argument.name] = value
+        elif any(True for _ in tensors_in(value)) or value != argument.default_value:
+            keywords[argument.name] = value
+        else:
+            defaults[argument.name] = value
+    return _copied(KeptCall(f"torch.ops.{name}", positional, keywords, defaults, gradients))
+
+
+def keep_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> KeptCall:
+    """Copy a call that was refused before it came to an ATen op."""
+    positional = {f"x{number or ''}": value for number, value in enumerate(args)}
+    return _copied(KeptCall(torch.overrides.resolve_name(function), positional, kwargs))
+
+
+def bytes_in(call: KeptCall) -> int:
+    sizes: list[int] = []
+    mapped(vars(call), Operand, lambda operand: sizes.append(size_of(operand.values)))
+    return sum(sizes)
+
+
+def _copied(call: KeptCall) -> KeptCall:
+    """The call with an `Operand` for each tensor."""
+    tensors = tensors_in([call.positional, call.keywords, call.gradients])
+    room, operands = MOST_BYTES, {}
+    for tensor in sorted({id(each): each for each in tensors}.values(), key=size_of):
+        room -= size_of(tensor)
+        values = _copy(tensor.detach()) if room >= 0 else _zeros_like(tensor)
+        operands[id(tensor)] = Operand(values, str(tensor.device), tensor.requires_grad)
+    fields = {name: vars(call)[name] for name in ("positional", "keywords", "gradients")}
+    return dataclasses.replace(call, **mapped(fields, Tensor, lambda each: operands[id(each)]))
+
+
+def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`value` with each `kind` in it changed, through lists, tuples and dicts."""
+    if isinstance(value, list | tuple):
+        return [mapped(item, kind, change) for item in value]
+    if isinstance(value, dict):
+        return {key: mapped(item, kind, change) for key, item in value.items()}
+    return change(value) if isinstance(value, kind) else value
+
+
+def size_of(tensor: Tensor) -> int:
+    """The bytes that a copy takes."""
+    dense = tensor.layout == torch.strided
+    return (min(_span(tensor), tensor.numel()) if dense else tensor.numel()) * tensor.element_size()
+
+
+def _span(tensor: Tensor) -> int:
+    ends = ((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return 1 + sum(ends) if tensor.numel() else 0
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if tensor.layout != torch.strided:
+        return tensor.to("cpu", copy=True)
+    span = _span(tensor)
+    # FSDP frees the storage under a parameter that it has done with.
+    if (tensor.storage_offset() + span) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        return _zeros_like(tensor)
+    if span > 4 * tensor.numel():  # A thin slice of something large.
+        return tensor.to("cpu", copy=True)
+    stretch = tensor.as_strided((span,), (1,)).to("cpu", copy=True)
+    return stretch.as_strided(tensor.shape, tensor.stride())
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)

@@ -1,0 +1,185 @@
+"""Programs that might show a case's fault, the most telling and most natural first."""
+
+from __future__ import annotations
+
+import dataclasses
+import keyword
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torchsan.repro.case import Case, KeptCall, Operand, mapped
+from torchsan.repro.program import Input, Program, literal
+from torchsan.repro.spelling import spellings
+
+MOST_RESULTS = 3
+_NAMES = {"self": "x", "input": "x", "A": "matrix", "tensors": "x", "other": "y", "mat2": "y"}
+_ONE_FOR_EACH_ROW = ("input_lengths", "target_lengths")
+"""Lists of numbers that have to shrink with the batch."""
+_HOLDS = {"nan": "isnan", "inf": "isinf"}
+
+Draft = list[Program]
+"""One program in several spellings. The last is the call exactly as it was."""
+
+
+class _Arguments:
+    """A call's arguments as source text, and the inputs that the text names."""
+
+    def __init__(self, call: KeptCall, *, on_cpu: bool) -> None:
+        self.call, self._on_cpu = call, on_cpu
+        self.inputs: dict[str, Input] = {}
+        self._named = {
+            name: mapped(value, Operand, lambda operand, name=name: self.add(name, operand))  # type: ignore[misc]
+            for name, value in _with_lengths_as_tensors(call).items()
+        }
+
+    def add(self, argument: str, operand: Operand) -> _Variable:
+        stem = _NAMES.get(argument, argument + "_" * keyword.iskeyword(argument))
+        name = next(
+            name
+            for number in range(1, len(self.inputs) + 2)
+            if (name := f"{stem}{number if number > 1 else ''}") not in self.inputs
+        )
+        values = operand.values
+        self.inputs[name] = Input(
+            values if values.layout == torch.strided else values.to_dense(),
+            "cpu" if self._on_cpu else operand.device,
+            operand.requires_grad and self.call.gradients is not None,
+            values.layout,
+        )
+        return _Variable(name)
+
+    def spelled(self, change: Callable[[Any], Any] = lambda value: value) -> list[str]:
+        changed = mapped(self._named, object, change)
+        return list(spellings(self.call, {key: literal(value) for key, value in changed.items()}))
+
+    def program(self, body: list[str], check: list[str]) -> Program:
+        return Program(self.inputs, tuple(body), tuple(check)).without_unused_inputs()
+
+
+class _Variable(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _with_lengths_as_tensors(call: KeptCall) -> dict[str, Any]:
+    return {
+        name: Operand(torch.tensor(value))
+        if name in _ONE_FOR_EACH_ROW and isinstance(value, list)
+        else value
+        for name, value in {**call.defaults, **call.positional, **call.keywords}.items()
+    }
+
+
+def drafts(case: Case, details: Mapping[str, Any]) -> Iterator[Draft]:
+    """On the CPU first: anyone can run that, and a bad index gets a clear error there."""
+    for call in case.calls:
+        devices: set[str] = set()
+        mapped(vars(call), Operand, lambda operand, found=devices: found.add(operand.device))  # type: ignore[misc]
+        for on_cpu in (True, False) if devices - {"cpu"} else (True,):
+            arguments = _Arguments(call, on_cpu=on_cpu)
+            if call.gradients is not None:
+                yield from _backward(arguments, details)
+                continue
+            for kind in _BY_FAMILY[case.family]:
+                yield from kind(arguments, details)
+
+
+def _raises(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+    yield [arguments.program([call], []) for call in arguments.spelled()]
+
+
+def _goes_unnoticed(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+    """A CPU kernel that takes a bad value without a word."""
+    value = details.get("value")
+    for name, each in arguments.inputs.items():
+        if isinstance(value, int | float) and not each.values.is_floating_point():
+            why = f"the CPU kernel took {literal(value)} in `{name}` without a check"
+            check = f'assert {literal(value)} not in {name}, "{why}"'
+            yield [arguments.program([call], [check]) for call in arguments.spelled()]
+
+
+def _results(call: str, number: int | None) -> list[str]:
+    """A natural spelling often gives only the one result that matters."""
+    return [call] if number is None else [call, f"{call}[{number}]"]
+
+
+def _bears(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+    if arguments.call.name == "_linalg_slogdet":
+        check = ['assert not result.isnan().any(), f"the result holds nan: {result}"']
+        yield [arguments.program(["result = torch.logdet(matrix)"], check)]
+    for held, test in _HOLDS.items():
+        check = [f'assert not result.{test}().any(), f"the result holds {held}: {{result}}"']
+        for number in (None, *range(MOST_RESULTS)):
+            yield [
+                arguments.program([f"result = {result}"], check)
+                for call in arguments.spelled()
+                for result in _results(call, number)
+            ]
+
+
+def _strays(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+    """The result differs from that of the same call in 64 bits: the plainest difference first."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return torch.float64
+        dtype = arguments.inputs[value].values.dtype if isinstance(value, _Variable) else torch.bool
+        if dtype in (torch.bool, torch.int64, torch.float64):
+            return value
+        return _Variable(f"{value}.{'double' if dtype.is_floating_point else 'long'}()")
+
+    pairs = list(zip(arguments.spelled(), arguments.spelled(widened), strict=True))
+    told = 'f"the result is {result.tolist()}, and in 64 bits {exact.tolist()}"'
+    for close in (
+        "torch.allclose(result.double(), exact.double(), rtol=0.05, atol=0)",
+        "torch.equal(result.double(), exact.double())",
+    ):
+        check = ["assert " + close + ", (", "    " + told, ")"]
+        yield [
+            arguments.program([f"exact = {wide}", f"result = {call}"], check)
+            for call, wide in pairs
+        ]
+
+
+def _backward(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+    call = arguments.call
+    leaves = [name for name, each in arguments.inputs.items() if each.requires_grad]
+    given = {n: arguments.add("gradient", g) for n, g in enumerate(call.gradients or ()) if g}
+    for name in given.values():
+        arguments.inputs[name] = dataclasses.replace(arguments.inputs[name], requires_grad=False)
+
+    def unless_in_place(value: Any) -> Any:
+        is_target = call.name.endswith("_") and value == next(iter(arguments.inputs))
+        return _Variable(f"{value}.clone()") if is_target else value
+
+    results = ", ".join(f"result[{number}]" for number in given or [0])
+    backwards = (
+        [
+            *[f"result.backward({name})" for name in given.values() if len(given) == 1],
+            f"torch.autograd.backward([{results}], [{', '.join(given.values())}])",
+        ]
+        if given
+        else ["result.sum().backward()", "result[0].sum().backward()"]
+    )
+    checks = [
+        [f'assert not {x}.grad.{test}().any(), f"the gradient holds {held}: {{{x}.grad}}"']
+        for held, test in _HOLDS.items()
+        for x in leaves
+    ]
+    for check in ([], *checks):
+        for last in range(len(backwards)):
+            yield [
+                arguments.program([f"result = {forward}", backward], check)
+                for forward in arguments.spelled(unless_in_place)
+                for backward in backwards[: last + 1]
+            ]
+
+
+_BY_FAMILY = {
+    "index": (_raises, _goes_unnoticed),
+    "kernel": (_raises,),
+    "nonfinite": (_bears,),
+    "precision": (_raises, _bears, _strays),
+}

@@ -1,0 +1,153 @@
+"""The latest op calls with their operands, for faults that are noticed after the culprit has run."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import autograd, dispatch
+from torchsan.engine.monitor import Kernel, Monitor
+from torchsan.engine.plans import Plan, plan_for, tensors_in
+from torchsan.engine.sites import Site
+from torchsan.repro.case import mapped, size_of
+
+MOST_CALLS = 8192
+MOST_BYTES = 256 << 20
+
+
+@dataclass(eq=False)
+class Seen:
+    plan: Plan
+    bound: dict[str, Any]
+    """Shares the program's storages, but for what the op was about to overwrite."""
+    site: Site
+    target: int
+    """The `id` of its first argument, which tells apart the ops of one foreach call."""
+    node: int | None
+    """The sequence number of its autograd node."""
+    size: int
+    gradients: list[Tensor | None] | None = None
+    """What the node is being given, while it runs."""
+
+
+class Recent:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._calls: deque[Seen] = deque()
+        self._size = 0
+        self._lock = threading.Lock()
+        self._node_hooks: list[Any] = []
+        self._running: Seen | None = None
+
+    def newest_first(self) -> list[Seen]:
+        with self._lock:
+            return list(reversed(self._calls))
+
+    def forward_of_running_node(self) -> Seen | None:
+        node = autograd.running_node()
+        return node and self._by_node().get(autograd.sequence_number(node))
+
+    def around_op(self, op: Any, kernel: Kernel) -> Kernel:
+        plan = plan_for(op)
+        if plan.is_idle:
+            return kernel
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            if torch.is_grad_enabled() or not autograd.in_backward():
+                differentiable = torch.is_grad_enabled()
+                with self._monitor.checking():
+                    for bound in _single_calls(plan, plan.bind(args, kwargs)):
+                        self._note(plan, bound, differentiable)
+            return kernel(*args, **kwargs)
+
+        return noting
+
+    def _note(self, plan: Plan, bound: dict[str, Any], differentiable: bool) -> None:
+        tensors = list(tensors_in(bound))
+        if not all(map(is_readable, tensors)) or any(map(self._monitor.flags.capturing, tensors)):
+            return
+        written = list(tensors_in([bound.get(name) for name in plan.written]))
+        # A parameter stays alive in any case.
+        held = [each for each in tensors if not isinstance(each, torch.nn.Parameter)]
+        size = sum(map(size_of, held + written))
+        if size > MOST_BYTES // 2:
+            return
+
+        def alias(tensor: Tensor) -> Tensor:
+            kept = tensor.detach()
+            if any(tensor is each for each in written):
+                kept = kept.clone()
+            return kept.requires_grad_() if tensor.requires_grad and differentiable else kept
+
+        has_node = differentiable and any(each.requires_grad for each in tensors)
+        node = autograd.next_sequence_number() - 1 if has_node else None
+        site = self._monitor.sites.live()
+        seen = Seen(plan, mapped(bound, Tensor, alias), site, target_of(bound), node, size)
+        with self._lock:
+            self._calls.append(seen)
+            self._size += size
+            while self._size > MOST_BYTES or len(self._calls) > MOST_CALLS:
+                self._size -= self._calls.popleft().size
+
+    def _by_node(self) -> dict[int, Seen]:
+        """The oldest call wins: an op that has no derivative makes no node of its own."""
+        return {seen.node: seen for seen in self.newest_first() if seen.node is not None}
+
+    def before_backward(self, roots: list[Tensor], into_grad: bool) -> None:
+        """Have each node tell what it is given, as 0 * inf needs the 0 to come out the same."""
+        self._unhook()
+        calls = self._by_node()
+        waiting = [root.grad_fn for root in roots]
+        visited = set()
+        while waiting:
+            if (node := waiting.pop()) is None or node in visited:
+                continue
+            visited.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            if seen := calls.get(autograd.sequence_number(node)):
+                self._node_hooks.append(node.register_prehook(self._told(seen)))
+
+    def _told(self, seen: Seen) -> Any:
+        def note(gradients: tuple[Tensor | None, ...]) -> None:
+            if self._running is not None:
+                self._running.gradients = None
+            seen.gradients, self._running = list(gradients), seen
+
+        return note
+
+    def _unhook(self) -> None:
+        while self._node_hooks:
+            self._node_hooks.pop().remove()
+
+    def clear(self) -> None:
+        self._unhook()
+        with self._lock:
+            self._calls.clear()
+            self._size, self._running = 0, None
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return (
+        not tensor.is_nested
+        and dispatch.local_shard(tensor) is tensor
+        and dispatch.stored_values(tensor) is not None
+    )
+
+
+def target_of(bound: dict[str, Any]) -> int:
+    return id(next(tensors_in(bound), None))
+
+
+def _single_calls(plan: Plan, bound: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    if not plan.is_foreach:
+        yield bound
+        return
+    lists = {name: value for name, value in bound.items() if isinstance(value, list | tuple)}
+    for row in zip(*lists.values(), strict=False):
+        yield {**bound, **dict(zip(lists, row, strict=True))}
