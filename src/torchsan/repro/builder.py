@@ -37,9 +37,9 @@ def build(case: Case, details: Mapping[str, Any]) -> tuple[Program, Outcome]:
 
 def _shows_a_fault(program: Program, outcome: Outcome) -> bool:
     """An exception counts only if torchsan has a finding for it: a draft may be a wrong call."""
-    if program.check:
+    if program.check or program.assumption:
         return outcome.exception == "AssertionError"
-    return outcome.exception is not None and outcome.refused
+    return outcome.exception is not None and outcome.checked.refused
 
 
 def answer(case: Case, details: Mapping[str, Any], into: Path) -> dict[str, Any]:

@@ -17,6 +17,7 @@ MOST_RESULTS = 3
 _NAMES = {"self": "x", "input": "x", "A": "matrix", "tensors": "x", "other": "y", "mat2": "y"}
 _ONE_FOR_EACH_ROW = ("input_lengths", "target_lengths")
 """Lists of numbers that have to shrink with the batch."""
+_OUT_OF_RANGE = ("index-out-of-range", "label-out-of-range", "negative-count")
 _HOLDS = {"nan": "isnan", "inf": "isinf"}
 
 Draft = list[Program]
@@ -90,14 +91,22 @@ def _raises(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft
     yield [arguments.program([call], []) for call in arguments.spelled()]
 
 
-def _goes_unnoticed(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
-    """A CPU kernel that takes a bad value without a word."""
-    value = details.get("value")
+def _goes_unchecked(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+    """The CPU kernel would go out of bounds without a word, so the script stops in front of it."""
+    if details["code"] not in _OUT_OF_RANGE:
+        return
+    value, bound = details["value"], details.get("bound")
     for name, each in arguments.inputs.items():
-        if isinstance(value, int | float) and not each.values.is_floating_point():
-            why = f"the CPU kernel took {literal(value)} in `{name}` without a check"
-            check = f'assert {literal(value)} not in {name}, "{why}"'
-            yield [arguments.program([call], [check]) for call in arguments.spelled()]
+        if not each.values.is_floating_point() and value in each.values:
+            valid = f"{name} >= 0" if value < 0 else f"{name} < {bound}"
+            assumption = (
+                "# PyTorch does not check this on the CPU, and goes on with the wrong memory.",
+                f'assert ({valid}).all(), f"out of range: {{{name}}}"',
+            )
+            yield [
+                dataclasses.replace(arguments.program([call], []), assumption=assumption)
+                for call in arguments.spelled()
+            ]
 
 
 def _results(call: str, number: int | None) -> list[str]:
@@ -178,7 +187,7 @@ def _backward(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Dra
 
 
 _BY_FAMILY = {
-    "index": (_raises, _goes_unnoticed),
+    "index": (_raises, _goes_unchecked),
     "kernel": (_raises,),
     "nonfinite": (_bears,),
     "precision": (_raises, _bears, _strays),

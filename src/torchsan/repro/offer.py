@@ -59,7 +59,7 @@ def _verified(case_file: Path, finding: Finding) -> tuple[str, bytes, dict[str, 
     """The script, its tensor file, and how many of the user's values each input holds."""
     with tempfile.TemporaryDirectory(prefix="torchsan-") as name:
         scratch = Path(name)
-        details = json.dumps({"value": finding.details.get("value")})
+        details = json.dumps({**finding.details, "code": finding.code}, default=str)
         built = _python(scratch, "-m", "torchsan.repro.builder", case_file, scratch, stdin=details)
         if built.returncode:
             raise NoReproducer(f"the process that shrinks it failed: {_last_words(built)}")

@@ -81,6 +81,8 @@ class Program:
     body: tuple[str, ...]
     check: tuple[str, ...] = ()
     """Ends in an assertion that fails. Empty where the body raises by itself."""
+    assumption: tuple[str, ...] = ()
+    """An assertion that fails before the body, where it is not safe to run that."""
     imports: tuple[str, ...] = ()
 
     def having(self, **inputs: Input) -> Program:
@@ -115,7 +117,7 @@ class Program:
             header = ["from pathlib import Path", "", *header]
             header.append("from safetensors.torch import load_file")
             set_up.insert(0, 'tensors = load_file(Path(__file__).with_suffix(".safetensors"))')
-        paragraphs = (header, set_up, [*self.body, *self.check])
+        paragraphs = (header, set_up, [*self.assumption, *self.body, *self.check])
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
 

@@ -47,7 +47,8 @@ def _with_values(program: Program, name: str, values: Tensor, **changes: bool) -
 
 def _fill_with_constants(program: Program) -> Iterator[Program]:
     for name, each in program.inputs.items():
-        for constant in (0, 1) if each.is_users else ():
+        constants = (1, 2) if name.endswith("lengths") else (0, 1)  # A length of 0 would mislead.
+        for constant in constants if each.is_users else ():
             filled = torch.tensor(constant).to(each.values.dtype).expand(each.values.shape)
             yield _with_values(program, name, filled, is_users=False)
 

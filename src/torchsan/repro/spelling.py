@@ -26,13 +26,14 @@ _FORMS = {
     "_local_scalar_dense": ["{self}.item()"],
     "index": ["{self}[{subscript}]"],
     "index_put_ _index_put_impl_": [
-        "{self}.index_put_({indices}, {values})",
         "{self}[{subscript}] = {values}",
+        "{self}.index_put_({indices}, {values}, accumulate={accumulate})",
     ],
     "embedding": ["F.embedding({indices}, {weight})"],
     "embedding_renorm_": ["F.embedding({indices}, {self}, max_norm={max_norm})"],
     "_embedding_bag _embedding_bag_forward_only": [
         "F.embedding_bag({indices}, {weight}, {offsets})",
+        'F.embedding_bag({indices}, {weight}, {offsets}, mode="max")',
         "F.embedding_bag({indices}, {weight}, {offsets}, include_last_offset=True)",
     ],
     "max_unpool2d": ["F.max_unpool2d({self}, {indices}, 2, output_size={output_size})"],

@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torchsan._features import equip
 from torchsan.engine.session import Session
@@ -19,14 +20,22 @@ _NUMBERS = re.compile(r"\[[\d, ]*\]|-?\d[\d.e+-]*")
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """Two programs with equal outcomes have the same fault."""
+class Checked:
+    """What torchsan makes of a program."""
 
     findings: tuple[tuple[object, ...], ...]
     refused: bool
-    """Whether torchsan stopped it with an error."""
-    exception: str | None
-    wording: str
+    is_unsafe: bool
+    """It gives a kernel a bad value that the kernel does not check for."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Two programs with equal outcomes have the same fault."""
+
+    checked: Checked
+    exception: str | None = None
+    wording: str = ""
     """The exception's text, without the numbers that shrinking changes."""
 
 
@@ -43,15 +52,18 @@ class Judge:
             yield
 
     def outcome(self, program: Program) -> Outcome:
-        return Outcome(*self._checked(program), *_plainly(program))
+        return _plainly(program, self._checked(program))
 
     def agrees(self, program: Program, wanted: Outcome) -> bool:
-        # torchsan goes first, as a kernel that checks nothing may crash on some other fault.
         checked = self._checked(program)
-        return checked[0] == wanted.findings and Outcome(*checked, *_plainly(program)) == wanted
+        return checked == wanted.checked and _plainly(program, checked) == wanted
 
-    def _checked(self, program: Program) -> tuple[tuple[tuple[object, ...], ...], bool]:
+    def _checked(self, program: Program) -> Checked:
         """With the cause of the first NaN or Inf, as so short a program has no loss to damage."""
+        try:
+            names = _set_up(program)  # Unseen, so it is all one whether an input is inline.
+        except Exception:
+            return Checked((), refused=False, is_unsafe=False)
         session = Session(self._settings, equip)
         session.show = lambda **_: None  # type: ignore[method-assign]
         session.open()
@@ -61,22 +73,28 @@ class Judge:
         monitor.trails.born.append(lambda birth, *_: births.append(birth))
         ending = None
         try:
-            _run(program, *program.body)
+            _run(names, *program.body)
         except Exception as error:
             ending = error if isinstance(error, SanitizerError) else None
         causes = [(monitor.trails.cause(birth).code,) for birth in births[:1]]
         session.close(ending)
-        return (*causes, *map(_identity, session.ledger.findings)), ending is not None
+        # An error has PyTorch's own text, if PyTorch has one.
+        finding = ending and ending.finding
+        is_unsafe = bool(finding and finding.family == "index" and str(ending) == finding.message)
+        identities = (*causes, *map(_identity, session.ledger.findings))
+        return Checked(identities, ending is not None, is_unsafe)
 
 
-def _plainly(program: Program) -> tuple[str | None, str]:
+def _plainly(program: Program, checked: Checked) -> Outcome:
+    rest = () if checked.is_unsafe else (*program.body, *program.check)
     try:
-        _run(program, *program.body, *program.check)
+        _run(_set_up(program), *program.assumption, *rest)
     except AssertionError:
-        return "AssertionError", ""
+        return Outcome(checked, "AssertionError")
     except Exception as error:
-        return type(error).__name__, _NUMBERS.sub("", str(error).partition("\n")[0])
-    return None, ""
+        wording = _NUMBERS.sub("", str(error).partition("\n")[0])
+        return Outcome(checked, type(error).__name__, wording)
+    return Outcome(checked)
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
@@ -87,6 +105,11 @@ def _identity(finding: Finding) -> tuple[object, ...]:
     return (finding.code,)
 
 
-def _run(program: Program, *lines: str) -> None:
-    source = "\n".join([*program.header, *program.set_up, *lines])
-    exec(compile(source, "repro.py", "exec"), {"tensors": program.tensors})
+def _set_up(program: Program) -> dict[str, Any]:
+    names: dict[str, Any] = {"tensors": program.tensors}
+    _run(names, *program.header, *program.set_up)
+    return names
+
+
+def _run(names: dict[str, Any], *lines: str) -> None:
+    exec(compile("\n".join(lines), "repro.py", "exec"), names)
