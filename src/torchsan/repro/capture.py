@@ -64,7 +64,7 @@ class Capturer:
     def _calls_at_birth(
         self, birth: Birth, plan: Plan, bound: dict[str, Any] | None
     ) -> list[KeptCall]:
-        here = (seen for seen in self._recent.newest_first() if seen.site is birth.hop.site)
+        here = self._recent.at(birth.hop.site.location)
         if birth.fault is causes.NEGATIVE_DETERMINANT:
             return _kept(seen for seen in here if seen.plan.name == "_linalg_slogdet")
         if birth.evidence.node and bound is None:  # The node has long since run.
@@ -130,11 +130,8 @@ class Capturer:
         return _kept(sorted(takers, key=lambda seen: seen.plan.label != op))
 
     def _calls_by_line(self, finding: Finding) -> list[KeptCall]:
-        return _kept(
-            seen
-            for seen in self._recent.newest_first()
-            if seen.plan.label == finding.op and seen.site.location == finding.location
-        )
+        here = self._recent.at(finding.location)
+        return _kept(seen for seen in here if seen.plan.label == finding.op)
 
 
 def _kept(calls: Iterable[Seen], *, backward: bool = False) -> list[KeptCall]:

@@ -118,9 +118,9 @@ def _bears(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]
     if arguments.call.name == "_linalg_slogdet":
         check = ['assert not result.isnan().any(), f"the result holds nan: {result}"']
         yield [arguments.program(["result = torch.logdet(matrix)"], check)]
-    for held, test in _HOLDS.items():
-        check = [f'assert not result.{test}().any(), f"the result holds {held}: {{result}}"']
-        for number in (None, *range(MOST_RESULTS)):
+    for number in (None, *range(MOST_RESULTS)):
+        for held, test in _HOLDS.items():
+            check = [f'assert not result.{test}().any(), f"the result holds {held}: {{result}}"']
             yield [
                 arguments.program([f"result = {result}"], check)
                 for call in arguments.spelled()

@@ -15,6 +15,7 @@ from torchsan._compat import autograd, dispatch
 from torchsan.engine.monitor import Kernel, Monitor
 from torchsan.engine.plans import Plan, plan_for, tensors_in
 from torchsan.engine.sites import Site
+from torchsan.findings import Place
 from torchsan.repro.case import mapped, size_of
 
 MOST_CALLS = 8192
@@ -48,6 +49,10 @@ class Recent:
     def newest_first(self) -> list[Seen]:
         with self._lock:
             return list(reversed(self._calls))
+
+    def at(self, location: Place | None) -> Iterator[Seen]:
+        """The calls that one expression of the user's has made, newest first."""
+        yield from (seen for seen in self.newest_first() if seen.site.location == location)
 
     def forward_of_running_node(self) -> Seen | None:
         node = autograd.running_node()
