@@ -1,0 +1,96 @@
+"""Runs one batch until its faults are certain: fast first, and for real where that is in doubt."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from torchsan._preflight.batches import copied
+from torchsan._preflight.skipping import Reads, Skipper, ValuesNeeded
+from torchsan._preflight.state import ModelState, random_state_kept
+from torchsan._preflight.tally import cause_of
+from torchsan.engine.session import Session
+from torchsan.engine.sites import Site
+from torchsan.findings import Finding, SanitizerError
+from torchsan.render.terminal import where
+
+GIVE_UP_AFTER = 2
+"""After this many batches in a row have needed the float math, it is no longer skipped."""
+
+
+class Attempts:
+    def __init__(self, run: Callable[[Any], object], state: ModelState, session: Session) -> None:
+        self.needed_by: str | None = None
+        """The first line that needed the float math."""
+        self.real_batches = 0
+        self._run = run
+        self._state = state
+        self._session = session
+        self._skipper = Skipper(state.before_write, self._is_certain)
+        self._certain: set[object] = set()
+        self._found: list[Finding] = []
+        self._in_a_row = 0
+
+    def errors_in(self, batch: Any) -> list[Finding]:
+        """A new cause counts only once it has stopped a run in which no math was skipped."""
+        self._found = []
+        skips = may_skip = self._in_a_row < GIVE_UP_AFTER
+        while True:
+            try:
+                self._attempt(batch, skips)
+                break
+            except ValuesNeeded as need:
+                place = Site.of_traceback(need.__traceback__).location
+                line = where(place) if place else "the model"
+                if not skips:
+                    if not self._found:
+                        self._session.cannot_see(f"what follows {line}, which reads skipped math")
+                    break
+                self.needed_by = self.needed_by or line
+                may_skip = False
+            except SanitizerError as error:
+                if self._is_certain(error):
+                    break
+                if not (skips and self._skipper.skipped):
+                    # Once more, and this time past it.
+                    self._certain.add(cause_of(error.finding))
+                    self._found.append(error.finding)
+                    skips = may_skip
+                    continue
+            except Exception:
+                if self._found:
+                    break  # It follows from the fault.
+                if not (skips and self._skipper.skipped):
+                    raise
+            skips = False
+        self._in_a_row = 0 if may_skip else self._in_a_row + 1
+        self.real_batches += not may_skip
+        return self._found
+
+    def _is_certain(self, error: SanitizerError) -> bool:
+        if cause_of(error.finding) in self._certain:
+            self._found.append(error.finding)
+        return cause_of(error.finding) in self._certain
+
+    def _attempt(self, batch: Any, skips: bool) -> None:
+        """Each attempt starts from the same batch, model and RNG."""
+        with contextlib.suppress(TypeError, RuntimeError):  # Not everything can be copied.
+            batch = copied(batch)
+        skipper = self._skipper
+        skipper.skips, skipper.skipped = skips, 0
+        try:
+            with (
+                random_state_kept(),
+                register_module_forward_pre_hook(self._state.keep),
+                Reads(skipper),
+                skipper,
+                torch.no_grad(),
+            ):
+                self._run(batch)
+        finally:
+            self._state.rewind()
+            skipper.trust(self._state.storages)

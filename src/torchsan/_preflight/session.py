@@ -1,0 +1,85 @@
+"""A session with the index and graph checks alone, which ties each fault to rows of the batch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from torchsan import _features
+from torchsan._preflight.batches import Batch
+from torchsan._preflight.rows import bad_rows
+from torchsan.checks.fault import Fault
+from torchsan.engine.flags import Flags
+from torchsan.engine.monitor import Call, Monitor
+from torchsan.engine.session import Session
+from torchsan.engine.sites import Site
+from torchsan.findings import Finding
+from torchsan.settings import Settings
+
+FEATURES = ("engine.overrides", "engine.handover", "integrations.graphs")
+
+
+class PreflightSession(Session):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, _equip)
+        self.batch: Batch | None = None
+        self._counts: dict[object, int] = {}
+
+    def open(self) -> None:
+        super().open()
+        # The caller gets the findings. A guard around it must not get every attempt's as well.
+        self.outer = None
+
+    @contextlib.contextmanager
+    def running(self, batch: Batch) -> Iterator[None]:
+        self.batch = batch
+        try:
+            yield
+        finally:
+            self.batch = None
+
+    def show(self, *, notes: bool = False) -> None:
+        """Nothing is printed until all batches of a finding are known."""
+
+    def left_out(self, part: str) -> None:
+        self.cannot_see(f"{part}, which `forward` does not take (pass a function with the loss)")
+
+    def new_warnings(self) -> list[Finding]:
+        """Those that came up since the last call."""
+        warnings = [each for each in self.ledger.findings if each.severity == "warning"]
+        known, self._counts = self._counts, {each.cause: each.count for each in warnings}
+        return [each for each in warnings if each.count > known.get(each.cause, 0)]
+
+
+class _AtOnce(Flags):
+    """A sync costs little here, and an error must be known before the next op."""
+
+    def defers(self, tensor: Tensor) -> bool:
+        return False
+
+
+class _Monitor(Monitor):
+    def report(self, fault: Fault, site: Site | None = None, **how: Any) -> None:
+        batch, call = getattr(self.session, "batch", None), how.get("evidence")
+        rows = []
+        if batch is not None and isinstance(call, Call):
+            with self.checking():
+                rows = bad_rows(call, batch.data, batch.samples and len(batch.samples))
+        details = {**fault.details, "rows": rows}
+        super().report(dataclasses.replace(fault, details=details), site, **how)
+
+
+def _equip(session: Session) -> None:
+    session.monitor = monitor = _Monitor(session)
+    monitor.flags = _AtOnce(session)
+    for module in FEATURES:
+        if importlib.util.find_spec(f"torchsan.{module}") is None:
+            continue
+        with session.contained(_features.FEATURES[module]):
+            importlib.import_module(f"torchsan.{module}").install(monitor)
