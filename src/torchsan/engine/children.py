@@ -29,7 +29,8 @@ PARENT = "_TORCHSAN_PARENT"
 
 _AFTERMATH = re.compile(
     rf"exit ?(code|status)\s*:? {EXIT_ON_FINDING}\b|^error\[[a-z-]+\]: "
-    r"|Connection (closed|reset) by peer|gloo/transport|remote process exited|NCCL communicator was",
+    r"|Connection (closed|reset) by peer|gloo/transport"
+    r"|remote process exited|NCCL communicator was aborted",
     re.MULTILINE,
 )
 

@@ -1,1 +1,137 @@
-"""`pytest --torchsan`."""
+"""Runs tests under a guard. pytest always loads this, so it imports nothing more until it is on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+import torchsan
+
+if TYPE_CHECKING:
+    from torchsan._guard import guard
+
+FIXTURE = "torchsan_run"
+OPTIONS = {
+    "--torchsan": ({}, "check each test with torchsan: an error finding fails its test"),
+    "--torchsan=full": ({"level": "full"}, "the same, at level full"),
+    "--torchsan=watch": ({"level": "watch"}, "the same, at level watch"),
+}
+"""Three flags, as an optional value would swallow the path in `pytest --torchsan tests`."""
+
+_GUARD = pytest.StashKey["guard"]()
+_ALARMS = pytest.StashKey[list[tuple[str, str]]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("torchsan")
+    for flag, (settings, words) in OPTIONS.items():
+        group.addoption(flag, dest="torchsan", action="store_const", const=settings, help=words)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "torchsan(on=True, **options): check this test, with the options of `torchsan.guard`; "
+        "`torchsan(False)` leaves it unchecked",
+    )
+
+
+@pytest.fixture(name=FIXTURE)
+def torchsan_run(request: pytest.FixtureRequest) -> guard:
+    """Checks the test, and gives its guard, whose `findings` are those so far."""
+    if _GUARD not in request.node.stash:
+        pytest.fail(f"`{FIXTURE}` must be an argument of a test that is checked", pytrace=False)
+    return request.node.stash[_GUARD]
+
+
+def _guard_for(item: pytest.Item) -> guard | None:
+    everywhere = item.config.getoption("torchsan")
+    marker = item.get_closest_marker("torchsan")
+    if marker is None:
+        is_on = everywhere is not None or FIXTURE in getattr(item, "fixturenames", ())
+        return torchsan.guard(**everywhere or {}) if is_on else None
+    options = {**(everywhere or {}), **marker.kwargs}
+    on = marker.args[0] if marker.args else options.pop("on", True)
+    if not isinstance(on, bool):
+        raise TypeError(f"the torchsan marker takes True or False first, not {on!r}; try `level=`")
+    return torchsan.guard(**options) if on else None
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
+    """Fixtures run under the test's guard, so that a value's origin may lie in one."""
+    __tracebackhide__ = True
+    try:
+        run = _guard_for(item)
+    except (TypeError, ValueError) as error:
+        yield
+        raise pytest.fail.Exception(f"torchsan: {error}", pytrace=False) from None
+    if run is not None:
+        item.stash[_GUARD] = run.__enter__()
+    try:
+        yield
+    except BaseException as ending:
+        _leave(item, ending)
+        raise
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except BaseException as ending:
+        _leave(item, ending)
+        raise
+    _leave(item, None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    _leave(item, None)  # With `--setup-only` there was no call.
+
+
+def _leave(item: pytest.Item, ending: BaseException | None) -> None:
+    __tracebackhide__ = True
+    if (run := item.stash.get(_GUARD, None)) is None:
+        return
+    del item.stash[_GUARD]
+    from torchsan.render import terminal
+
+    try:
+        run.__exit__(type(ending), ending, ending and ending.__traceback__)
+    finally:
+        alarms = [finding for finding in run.findings if finding.severity != "note"]
+        item.stash[_ALARMS] = [(str(f.cause), terminal.finding_text(f).plain) for f in alarms]
+    if ending is None and (errors := [each for each in alarms if each.severity == "error"]):
+        pytest.fail(terminal.finding_text(errors[0]).plain, pytrace=False)  # Under `keep_going`.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item,
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if alarms := item.stash.get(_ALARMS, None):
+        del item.stash[_ALARMS]
+        vars(report)["torchsan"] = alarms  # Plain data, which xdist can send.
+    return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    texts: dict[str, str] = {}
+    tests: dict[str, list[str]] = defaultdict(list)
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            for cause, text in getattr(report, "torchsan", ()):
+                texts.setdefault(cause, text)
+                tests[cause].append(report.nodeid)
+    if texts:
+        terminalreporter.section("torchsan")
+    for cause, text in texts.items():
+        first, *others = sorted(tests[cause])
+        more = f" and {len(others)} more" if others else ""
+        terminalreporter.write_line(f"{first}{more}\n{text}\n")
