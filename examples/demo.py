@@ -1,0 +1,50 @@
+"""Find the two faults of `translation.py` one after the other, and mend each as its hint says."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from rich.console import Console
+
+PROGRAM = "examples/translation.py"
+FINDING = 66
+
+# What to say, the command, and the exit status that it must have.
+ACTS = [
+    (
+        "Without torchsan, the loss turns NaN in silence, and validation crashes with no value.",
+        ["python", PROGRAM],
+        1,
+    ),
+    (
+        "torchsan stops the same script before the NaN reaches the weights.",
+        ["torchsan", "run", PROGRAM],
+        FINDING,
+    ),
+    (
+        "One sentence has no words. With an end token, each row has a key to attend to.",
+        ["torchsan", "run", PROGRAM, "--end-token"],
+        FINDING,
+    ),
+    (
+        "One validation sentence is longer than the position table, so truncate it.",
+        ["torchsan", "run", PROGRAM, "--end-token", "--truncate"],
+        0,
+    ),
+]
+LAUNCHERS = {"python": [sys.executable], "torchsan": [sys.executable, "-m", "torchsan"]}
+
+
+def main():
+    console = Console(highlight=False, markup=False, soft_wrap=True)
+    for number, (words, command, expected) in enumerate(ACTS, 1):
+        console.print(f"\n{number}. {words}", style="bold")
+        console.print("$", *command, style="cyan")
+        tool, *arguments = command
+        done = subprocess.run([*LAUNCHERS[tool], *arguments], cwd=Path(__file__).parents[1])
+        if done.returncode != expected:
+            sys.exit(f"expected exit status {expected}, but got {done.returncode}")
+
+
+if __name__ == "__main__":
+    main()
