@@ -86,7 +86,7 @@ def cast(dtype: torch.dtype | None) -> str:
 
 def _label(gap: Gap) -> str:
     words = [gap.layout, gap.dtype and dtype_name(gap.dtype)]
-    return f"gets a {' '.join(filter(None, words))} tensor" if any(words) else ""
+    return f"the tensor is {' '.join(filter(None, words))}" if any(words) else ""
 
 
 def _best(gap: Gap, working: Sequence[torch.dtype]) -> torch.dtype | None:
@@ -125,6 +125,10 @@ def _edit(gap: Gap, to: torch.dtype | None) -> str:
     if gap.dtype is None or to is None:
         return "give the op float32 tensors: `x.float()`"
     there_and_back = f"`op(x.{cast(to)}).{cast(gap.dtype)}`"
+    if gap.dtype in INTEGERS and to.is_floating_point and gap.device != "cpu":
+        return (
+            f"if the result is meant to be floats, give the op `x.{cast(to)}`; if not, {_VIA_CPU}"
+        )
     if gap.dtype in INTEGERS and to.is_floating_point:
         return f"give the op floats: `x.{cast(to)}`"
     if gap.dtype == torch.uint64:

@@ -83,6 +83,8 @@ def compute(task: Task, dtype: torch.dtype) -> tuple[Any, torch.dtype | None]:
         raise NoRoute("what an op from outside PyTorch does with integers is not known")
     if task.name in _ROUNDED_OR_NOT:
         raise NoRoute(f"the result has fractions, which {dtype_name(dtype)} would drop")
+    if task.name in _SUMS and any(isinstance(n, float) and n % 1 for n in task.operands()):
+        raise NoRoute(f"a factor has a fraction, which {dtype_name(dtype)} would drop")
     has_top_bit = dtype == torch.uint64 and any(map(_has_top_bit, task.operands()))
     # The lcm of two small values can reach the top bit.
     if task.name in _ON_PYTHON_INTEGERS and (has_top_bit or task.name == "lcm"):

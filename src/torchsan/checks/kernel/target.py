@@ -52,7 +52,7 @@ def check(name: str, tensors: Sequence[Tensor]) -> Fault | None:
         severity="warning",
         message=f"`{function}` ran here, but has no kernel for {dtype_name(dtype)} on CUDA",
         hint=f"if these tensors will be on the GPU, {_edit(dtype, working)}",
-        label=f"gets a {dtype_name(dtype)} tensor",
+        label=f"the tensor is {dtype_name(dtype)}",
         details={"dtype": dtype_name(dtype), "device": "cuda", "working_dtypes": list(row["has"])},
         remarks=(
             *faults.kernels_remark(working),

@@ -13,6 +13,8 @@ def install(monitor: Monitor) -> None:
     monitor.hooks.op_failed.append(functools.partial(failures.op_failed, monitor))
     monitor.hooks.program_failed.append(functools.partial(ending.explain, monitor))
     if settings.level == "full" or settings.fix:
-        monitor.share(composites.override)
+        monitor.share(composites.override_to_report)
+    if settings.fix:
+        monitor.share(composites.override_to_repair)
     if settings.target:
         monitor.hooks.around_op.append(functools.partial(target.watching, monitor))

@@ -17,29 +17,49 @@ import torch
 from torchsan._compat import dispatch
 from torchsan.engine.kernels import failures
 from torchsan.engine.monitor import Call, Kernel, active
+from torchsan.engine.plans import plan_for
 
-_TRANSFORMS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
-_LINALG = (
-    "cond det slogdet eigh eigvalsh inv matrix_norm matrix_power matrix_rank norm pinv solve svd "
-    "svdvals"
+_REFUSING = (
+    *(
+        f"fft_{way}{kind}fft{axes}"
+        for way in ("", "i")
+        for kind in ("", "r", "h")
+        for axes in ("", "2", "n")
+    ),
+    *("stft", "istft", "quantile", "nanquantile", "nanmean", "logdet", "nuclear_norm", "pdist"),
+    *(
+        "cosine_similarity",
+        "linalg_cond",
+        "linalg_matrix_norm",
+        "linalg_matrix_rank",
+        "linalg_norm",
+    ),
 )
-_OTHERS = (
-    "stft istft quantile nanquantile nanmean logdet nuclear_norm pdist cosine_similarity ctc_loss"
+_BETTER_WHOLE = (
+    *("linalg_det", "linalg_slogdet", "linalg_eigh", "linalg_eigvalsh", "linalg_inv"),
+    *("linalg_matrix_power", "linalg_solve", "linalg_svd", "linalg_svdvals", "ctc_loss"),
 )
 
 
 @functools.cache
-def _ops() -> list[Any]:
-    names = [f"fft_{name}{axes}" for name in _TRANSFORMS for axes in ("", "2", "n")]
-    names += [f"linalg_{name}" for name in _LINALG.split()] + _OTHERS.split()
+def _overloads(names: tuple[str, ...], *, out: bool) -> list[Any]:
     packets = [getattr(torch.ops.aten, name) for name in names]
-    overloads = [getattr(packet, name) for packet in packets for name in packet.overloads()]
-    return [op for op in overloads if dispatch.is_composite(op)]
+    ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
+    return [op for op in ops if dispatch.is_composite(op) and bool(plan_for(op).outs) == out]
 
 
-def override(undo: ExitStack) -> None:
+def override_to_report(undo: ExitStack) -> None:
+    _override(undo, _overloads(_REFUSING, out=False))
+
+
+def override_to_repair(undo: ExitStack) -> None:
+    """Apart from the others, as each override adds to the time that a guard takes to start."""
+    _override(undo, _overloads(_REFUSING, out=True) + _overloads(_BETTER_WHOLE, out=False))
+
+
+def _override(undo: ExitStack, ops: list[Any]) -> None:
     set_kernel = undo.enter_context(dispatch.kernel_overrides())
-    for op in _ops():
+    for op in ops:
         set_kernel(op, dispatch.COMPOSITE, _catching(op))
 
 

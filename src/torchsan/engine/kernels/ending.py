@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 import traceback
 from types import FrameType
@@ -21,6 +22,13 @@ from torchsan.findings import Remark
 _FORWARD_UNKNOWN = Remark(
     "note", "the op is part of the backward pass; `--level full` names its forward line"
 )
+_OPERATORS: dict[type, str] = {
+    ast.Sub: "sub",
+    ast.MatMult: "matmul",
+    ast.FloorDiv: "floor_divide",
+    ast.LShift: "bitwise_left_shift",
+    ast.RShift: "bitwise_right_shift",
+}
 
 
 def explain(monitor: Monitor, error: Exception) -> None:
@@ -39,7 +47,7 @@ def explain(monitor: Monitor, error: Exception) -> None:
     in_backward = any(autograd.is_engine_entry(frame.f_code) for frame in frames)
     expression = (place.source or "")[place.column : place.end_column]
     tensors = [] if in_backward else _tensors_named(expression, frames[-1])
-    gap = locate(refusal, None if refusal.op else _called(expression), tensors)
+    gap = locate(refusal, None if in_backward else _function_of(expression), tensors)
     monitor.report(
         faults.missing(gap, (), [_FORWARD_UNKNOWN] * in_backward),
         site,
@@ -57,6 +65,18 @@ def _tensors_named(expression: str, frame: FrameType) -> list[Tensor]:
     ]
 
 
-def _called(expression: str) -> str | None:
-    found = re.match(r"(?:torch|F|_VF)\.([\w.]+)\(", expression)
-    return found[1] if found else None
+def _function_of(expression: str) -> str | None:
+    """The op as the program spells it. Messages name the kernel, which for `a - b` is `add`."""
+    try:
+        (statement,) = ast.parse(expression).body
+    except (SyntaxError, ValueError):
+        return None  # The expression goes on in the next line.
+    match statement:
+        case ast.AugAssign(op=operator) | ast.Expr(ast.BinOp(op=operator)):
+            return _OPERATORS.get(type(operator))
+        case ast.Expr(ast.Call(ast.Attribute() as function)):
+            found = re.fullmatch(
+                r"(?:torch(?:\.nn\.functional)?|F|_VF)\.([a-z][\w.]*)", ast.unparse(function)
+            )
+            return found[1] if found else None
+    return None
