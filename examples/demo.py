@@ -22,13 +22,13 @@ ACTS = [
         FINDING,
     ),
     (
-        "One sentence has no words. With an end token, each row has a key to attend to.",
-        ["torchsan", "run", PROGRAM, "--end-token"],
+        "One sentence has no words, so it is all padding. Drop it, as the hint says.",
+        ["torchsan", "run", PROGRAM, "--drop-empty"],
         FINDING,
     ),
     (
         "One validation sentence is longer than the position table, so truncate it.",
-        ["torchsan", "run", PROGRAM, "--end-token", "--truncate"],
+        ["torchsan", "run", PROGRAM, "--drop-empty", "--truncate"],
         0,
     ),
 ]

@@ -3,7 +3,7 @@
     python examples/translation.py          the loss turns NaN, then validation crashes
     torchsan run examples/translation.py    the first fault, at the line where it is born
 
-Each flag applies one mend: `--end-token` for the NaN, `--truncate` for the crash.
+Each flag applies one mend: `--drop-empty` for the NaN, `--truncate` for the crash.
 """
 
 import argparse
@@ -35,7 +35,7 @@ def sentence_pair(clauses):
 
 
 def load_corpus():
-    training = [sentence_pair(random.randint(1, 2)) for _ in range(1600)]
+    training = [sentence_pair(random.randint(1, 2)) for _ in range(800)]
     training[100] = ("...", "...")  # As in any scraped corpus, one line has no words.
     validation = [sentence_pair(clauses) for clauses in (1, 2, 2, 1, 3, 1)]
     return training, validation
@@ -46,7 +46,9 @@ def tokenize(text):
 
 
 def make_batch(pairs, options):
-    sources = [tokenize(english) + [END] * options.end_token for english, _ in pairs]
+    if options.drop_empty:
+        pairs = [pair for pair in pairs if tokenize(pair[0])]
+    sources = [tokenize(english) for english, _ in pairs]
     targets = [[START, *tokenize(spanish), END] for _, spanish in pairs]
     limit = MAX_LENGTH if options.truncate else None
     return [
@@ -110,7 +112,7 @@ def batch_loss(model, source, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--end-token", action="store_true", help="end each source with <end>")
+    parser.add_argument("--drop-empty", action="store_true", help="drop lines without a word")
     parser.add_argument("--truncate", action="store_true", help=f"keep {MAX_LENGTH} tokens at most")
     options = parser.parse_args()
     random.seed(0)
@@ -124,7 +126,7 @@ def main():
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if step % 25 == 0:
+        if step % 15 == 0:
             print(f"step {step:2}  loss {loss.item():.3f}", flush=True)
 
     with torch.no_grad():

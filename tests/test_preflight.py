@@ -97,6 +97,33 @@ def test_the_long_row_of_a_padded_batch_is_named(side):
     assert "position table" in finding.hint
 
 
+def test_a_sequence_longer_than_a_sliced_table_is_a_finding_too():
+    texts = [torch.arange(1.0, 1 + length) for length in (3, 9, 4, 8, 2, 11)]
+    loader = DataLoader(texts, 2, collate_fn=lambda rows: pad_sequence(rows, batch_first=True))
+    encoding = torch.ones(POSITIONS)
+    (finding,) = torchsan.preflight(lambda x: x + encoding[: x.size(1)], loader)  # sum
+    assert (finding.code, mark(finding.location)) == ("size-mismatch", "sum")
+    assert (finding.details["value"], finding.details["bound"], samples(finding)) == (9, 8, [1, 5])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_checked():
+    model = torch.jit.script(nn.Sequential(nn.Embedding(3, 2), nn.Linear(2, 2)))
+    (finding,) = torchsan.preflight(model, torch.tensor([[0, 1], [2, 3], [4, 0]]))
+    assert places(finding) == [(1, [1]), (2, [0])]
+
+
+def test_rows_of_a_graph_batch_are_its_graphs():
+    from torch_geometric.data import Data
+    from torch_geometric.loader import DataLoader as GraphLoader
+
+    bond = torch.tensor([[0], [1]])
+    graphs = [Data(x=torch.tensor([0, 1, atom]), edge_index=bond) for atom in (2, 0, 1, 9)]
+    atoms = nn.Embedding(3, 2)
+    (finding,) = torchsan.preflight(lambda batch: atoms(batch.x), GraphLoader(graphs, 2))
+    assert (places(finding), samples(finding)) == ([(1, [1])], [3])
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_samples_are_named_by_their_index_in_a_shuffled_data_set(workers):
     ids, labels = corpus()

@@ -10,12 +10,13 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torchsan._preflight.batches import copied
+from torchsan._preflight.session import PreflightSession
 from torchsan._preflight.skipping import Reads, Skipper, ValuesNeeded
 from torchsan._preflight.state import ModelState, random_state_kept
 from torchsan._preflight.tally import cause_of
-from torchsan.engine.session import Session
 from torchsan.engine.sites import Site
 from torchsan.findings import Finding, SanitizerError
+from torchsan.findings.error import error_for
 from torchsan.render.terminal import where
 
 GIVE_UP_AFTER = 2
@@ -23,7 +24,9 @@ GIVE_UP_AFTER = 2
 
 
 class Attempts:
-    def __init__(self, run: Callable[[Any], object], state: ModelState, session: Session) -> None:
+    def __init__(
+        self, run: Callable[[Any], object], state: ModelState, session: PreflightSession
+    ) -> None:
         self.needed_by: str | None = None
         """The first line that needed the float math."""
         self.real_batches = 0
@@ -33,6 +36,7 @@ class Attempts:
         self._skipper = Skipper(state.before_write, self._is_certain)
         self._certain: set[object] = set()
         self._found: list[Finding] = []
+        self._latest: Finding | None = None
         self._in_a_row = 0
 
     def errors_in(self, batch: Any) -> list[Finding]:
@@ -44,11 +48,12 @@ class Attempts:
                 self._attempt(batch, skips)
                 break
             except ValuesNeeded as need:
+                if self._found:
+                    break
                 place = Site.of_traceback(need.__traceback__).location
                 line = where(place) if place else "the model"
                 if not skips:
-                    if not self._found:
-                        self._session.cannot_see(f"what follows {line}, which reads skipped math")
+                    self._session.cannot_see(f"what follows {line}, which reads skipped math")
                     break
                 self.needed_by = self.needed_by or line
                 may_skip = False
@@ -61,17 +66,19 @@ class Attempts:
                     self._found.append(error.finding)
                     skips = may_skip
                     continue
-            except Exception:
+            except Exception as failure:
                 if self._found:
                     break  # It follows from the fault.
                 if not (skips and self._skipper.skipped):
-                    raise
+                    self._found += self._session.findings_for(failure)
+                    break
             skips = False
         self._in_a_row = 0 if may_skip else self._in_a_row + 1
         self.real_batches += not may_skip
         return self._found
 
     def _is_certain(self, error: SanitizerError) -> bool:
+        self._latest = error.finding
         if cause_of(error.finding) in self._certain:
             self._found.append(error.finding)
         return cause_of(error.finding) in self._certain
@@ -81,7 +88,7 @@ class Attempts:
         with contextlib.suppress(TypeError, RuntimeError):  # Not everything can be copied.
             batch = copied(batch)
         skipper = self._skipper
-        skipper.skips, skipper.skipped = skips, 0
+        skipper.skips, skipper.skipped, self._latest = skips, 0, None
         try:
             with (
                 random_state_kept(),
@@ -91,6 +98,11 @@ class Attempts:
                 torch.no_grad(),
             ):
                 self._run(batch)
+        except RuntimeError as error:
+            # TorchScript replaces an op's exception by one of its own.
+            if self._latest is not None and "TorchScript interpreter" in str(error):
+                raise error_for(self._latest) from None
+            raise
         finally:
             self._state.rewind()
             skipper.trust(self._state.storages)

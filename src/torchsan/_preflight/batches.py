@@ -26,6 +26,10 @@ class Batch:
     error: Finding | None = None
     """What kept the loader from making it."""
 
+    @property
+    def size(self) -> int | None:
+        return len(self.samples) if self.samples else None
+
 
 def fetch(loader: Iterable[Any], cannot_see: Callable[[str], None]) -> Generator[Batch, None, None]:
     samples: deque[list[Any]] = deque()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,15 +25,12 @@ def bad_rows(call: Call, batch: Any, size: int | None) -> list[int]:
     graph_of_node = getattr(batch, "batch", None)
     if isinstance(graph_of_node, Tensor) and offenders.shape[:1] == graph_of_node.shape:
         return graph_of_node.cpu()[_rows(offenders)].unique().tolist()
-    named = [(name, tensor.cpu()) for name, tensor in _tensors(batch) if tensor.dim()]
-    if size is None and named:
-        size = Counter(len(tensor) for _, tensor in named).most_common(1)[0][0]
-    if not size or size == 1:
-        return [0] * (size or 0)
-    tables = [(name, table) for name, t in named if (table := _by_row(t, size)) is not None]
-    is_batch_data = any(torch.equal(t.double(), values.double()) for _, t in named)
+    size, tables = _tables(batch, size)
+    if size <= 1:
+        return [0] * size
+    is_batch_data = any(torch.equal(table.double(), values.double()) for _, table in tables)
     if not is_batch_data and not values.is_floating_point() and counts_up(values):
-        return _too_long(tables, int(values[~offenders].unique().numel()), values.unique().numel())
+        return long_rows(batch, size, len(values[~offenders].unique()), len(values.unique()))
     if offenders.shape[:1] == (size,):
         return _rows(offenders)
     # The operand was flattened, shifted or filtered: look for its bad values in the batch.
@@ -64,14 +61,20 @@ def _tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from _tensors(item, name)
 
 
-def _by_row(tensor: Tensor, size: int) -> Tensor | None:
-    if len(tensor) == size:
-        return tensor
-    return tensor.transpose(0, 1) if tensor.shape[1:2] == (size,) else None
+def _tables(batch: Any, size: int | None) -> tuple[int, list[tuple[str, Tensor]]]:
+    """The number of rows, and the batch's tensors by name with the rows along dimension 0."""
+    named = [(name, tensor.cpu()) for name, tensor in _tensors(batch) if tensor.dim()]
+    rows = size or statistics.mode([len(tensor) for _, tensor in named] or [0])
+    return rows, [
+        (name, tensor if len(tensor) == rows else tensor.transpose(0, 1))
+        for name, tensor in named
+        if rows in tensor.shape[:2]
+    ]
 
 
-def _too_long(tables: list[tuple[str, Tensor]], limit: int, length: int) -> list[int]:
-    """The positions of a padded batch run to `length`: which rows have more than `limit` tokens?"""
+def long_rows(batch: Any, size: int | None, limit: int, length: int) -> list[int]:
+    """The rows with more than `limit` tokens, if the batch is padded to `length`."""
+    _, tables = _tables(batch, size)
     # A model that predicts the next token sees one token less than the batch has.
     fitting = [
         (table.shape[1] - length, "attention_mask" not in name, number)

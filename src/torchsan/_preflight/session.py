@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import importlib
 import importlib.util
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,16 +14,17 @@ from torch import Tensor
 
 from torchsan import _features
 from torchsan._preflight.batches import Batch
-from torchsan._preflight.rows import bad_rows
+from torchsan._preflight.rows import bad_rows, long_rows
 from torchsan.checks.fault import Fault
 from torchsan.engine.flags import Flags
 from torchsan.engine.monitor import Call, Monitor
 from torchsan.engine.session import Session
 from torchsan.engine.sites import Site
-from torchsan.findings import Finding
+from torchsan.findings import Finding, SanitizerError
 from torchsan.settings import Settings
 
 FEATURES = ("engine.overrides", "engine.handover", "integrations.graphs")
+SIZE_CLASH = re.compile(r"\((\d+)\) must match the [\w ]+ \((\d+)\) at non-singleton dimension")
 
 
 class PreflightSession(Session):
@@ -50,6 +52,30 @@ class PreflightSession(Session):
     def left_out(self, part: str) -> None:
         self.cannot_see(f"{part}, which `forward` does not take (pass a function with the loss)")
 
+    def findings_for(self, failure: Exception) -> list[Finding]:
+        """A sequence that outgrows a sliced position table fails as a clash of two sizes.
+
+        Any other failure is raised again.
+        """
+        clash = SIZE_CLASH.search(str(failure))
+        if clash is None or self.monitor is None or self.batch is None:
+            raise failure
+        limit, length = sorted(map(int, clash.groups()))
+        rows = long_rows(self.batch.data, self.batch.size, limit, length)
+        if not rows:
+            raise failure
+        fault = Fault(
+            code="size-mismatch",
+            message=f"a sequence of {length} meets a tensor of size {limit}",
+            hint=f"if the model has {limit} positions, truncate or split longer sequences",
+            details={"value": length, "bound": limit, "rows": rows},
+        )
+        try:
+            Monitor.report(self.monitor, fault, Site.of_traceback(failure.__traceback__))
+        except SanitizerError as error:
+            return [error.finding]
+        return []  # The code is ignored.
+
     def new_warnings(self) -> list[Finding]:
         """Those that came up since the last call."""
         warnings = [each for each in self.ledger.findings if each.severity == "warning"]
@@ -70,7 +96,7 @@ class _Monitor(Monitor):
         rows = []
         if batch is not None and isinstance(call, Call):
             with self.checking():
-                rows = bad_rows(call, batch.data, batch.samples and len(batch.samples))
+                rows = bad_rows(call, batch.data, batch.size)
         details = {**fault.details, "rows": rows}
         super().report(dataclasses.replace(fault, details=details), site, **how)
 

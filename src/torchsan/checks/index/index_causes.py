@@ -64,7 +64,12 @@ def negative_index(found: Overrun, _: Context) -> str | None:
 
 
 def position_table(found: Overrun, context: Context) -> str | None:
-    if not POSITION_NAME.search(_names(context)):
+    # BERT and its kin first read a buffer of the table's length, outside the table's module.
+    config = getattr(context.model, "config", None)
+    beside_table = hasattr(context.module, "position_embeddings") and (
+        getattr(config, "max_position_embeddings", None) == found.bound
+    )
+    if not beside_table and not POSITION_NAME.search(_names(context)):
         return None
     # BART and OPT skip `offset` rows; RoBERTa counts on from its padding row.
     padding = getattr(context.module, "padding_idx", None)
