@@ -71,6 +71,7 @@ class PreflightSession(Session):
             details={"value": length, "bound": limit, "rows": rows},
         )
         try:
+            # Past `_Monitor`, as the rows are known.
             Monitor.report(self.monitor, fault, Site.of_traceback(failure.__traceback__))
         except SanitizerError as error:
             return [error.finding]
@@ -93,7 +94,8 @@ class _AtOnce(Flags):
 class _Monitor(Monitor):
     def report(self, fault: Fault, site: Site | None = None, **how: Any) -> None:
         batch, call = getattr(self.session, "batch", None), how.get("evidence")
-        rows = []
+        graph = fault.details.get("graph")
+        rows = [graph] if isinstance(graph, int) else []
         if batch is not None and isinstance(call, Call):
             with self.checking():
                 rows = bad_rows(call, batch.data, batch.size)

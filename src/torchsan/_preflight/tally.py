@@ -45,8 +45,8 @@ class Tally:
             places.append({"batch": batch.number, "rows": rows})
             if batch.samples is not None:
                 # If there is no telling which rows are bad, any of them may be.
-                samples = [batch.samples[row] for row in rows] or batch.samples
-                places[-1]["samples"] = list(map(_plain, samples))
+                samples = [each for row, each in enumerate(batch.samples) if row in rows]
+                places[-1]["samples"] = list(map(_plain, samples or batch.samples))
 
     def findings(self, recorded: Iterable[Finding]) -> list[Finding]:
         """Those of the batches, then the `recorded` warnings that only a worker saw."""
