@@ -54,6 +54,8 @@ def statement(gap: Gap) -> str:
     function = f"`{gap.function}`" if gap.function else "this op"
     place = "the CPU" if gap.device == "cpu" else f"the {gap.device} device"
     dtype = dtype_name(gap.dtype) if gap.dtype else None
+    if gap.kind == "numpy":
+        return f"a {dtype} tensor cannot go to NumPy, which has no such dtype"
     if gap.kind == "mixture":
         return f"{function} has no kernel for {dtype} together with {dtype_name(gap.other)}"
     if gap.kind == "indices":
@@ -107,6 +109,8 @@ def _edit_of(gap: Gap, repair: Repair) -> str:
             "on a dense copy": "give the op a dense tensor: `x.to_dense()`",
             "on the CPU": _VIA_CPU,
         }.get(repair.means, _VIA_NUMPY)
+    if gap.dtype in INTEGERS and repair.means == "in float64":
+        return f"write `op(x.double()).{cast(gap.dtype)}`, which is exact below 2**53"
     return _edit(gap, repair.carrier)
 
 
@@ -117,6 +121,8 @@ _VIA_NUMPY = "compute it in NumPy, which has these kernels: `torch.from_numpy(op
 def _edit(gap: Gap, to: torch.dtype | None) -> str:
     if gap.kind == "backend":
         return _backend_edit(gap)
+    if gap.kind == "numpy":
+        return f"widen it first, which loses nothing: `x.{cast(to)}.numpy()`"
     if gap.kind == "indices":
         return "convert the indices or labels: `ids.long()`"
     if gap.kind == "mixture":

@@ -25,7 +25,7 @@ _USUAL = {torch.float32: 2, torch.float64: 2, torch.int64: 1}
 _SMALL = 8
 _SPELLING = (
     (r"^\w+::|\.(?:[A-Z]\w*|default|dim|out)$|^torch\.|^_(?:foreach_)?", ""),
-    (r"_(?:cpu|cuda|stub|impl|kernel)(?:_\w*)?$", ""),
+    (r"_(?:cpu|cuda|stub|impl|kernel|vml)(?:_\w*)?$", ""),
     (r"_(?:ex|forward|with_indices)$|^native_", ""),
     (r"^(linalg|fft|special)_", r"\1."),
 )
@@ -62,12 +62,11 @@ def locate(refusal: Refusal, name: str | None, tensors: Sequence[Tensor]) -> Gap
     else:
         suspect = min(suspects, key=lambda t: _USUAL.get(t.dtype, 0), default=None)
     backend = (refusal.backend or "").lower()
-    if suspect is None:
-        layout = next((v for k, v in _BACKEND_LAYOUTS.items() if backend.startswith(k)), None)
-        named = re.search(r"cuda|mps|xpu|meta", f"{backend} {refusal.op}")
-        device = named[0] if named else "cpu"
-    else:
-        layout, device = layout_of(suspect), suspect.device.type
+    layout = next((v for k, v in _BACKEND_LAYOUTS.items() if backend.startswith(k)), None)
+    if suspect is not None:
+        layout = layout_of(suspect) or layout
+    named = re.search(r"cuda|mps|xpu|meta", f"{backend} {refusal.op}")
+    device = named[0] if named else "cpu" if suspect is None else suspect.device.type
     name = name or refusal.op
     for pattern, replacement in _SPELLING:
         name = name and re.sub(pattern, replacement, name)
@@ -87,8 +86,11 @@ def working_dtypes(task: Task, gap: Gap) -> list[torch.dtype]:
         return []
     # On an accelerator, an index into a tensor that was cut down would kill the context.
     can_shrink = not gap.layout and not any(map(task.picks, task.arguments))
+    is_factory = not task.tensors()
 
     def small(parameter: str, leaf: Any) -> Any:
+        if is_factory and type(leaf) is int:
+            return min(leaf, _SMALL)
         if not isinstance(leaf, Tensor):
             return None if parameter == "generator" else leaf
         shape = [0] if parameter in task.outs else [min(size, _SMALL) for size in leaf.shape]

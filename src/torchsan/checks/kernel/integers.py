@@ -59,11 +59,10 @@ _WHOLE = _SUMS | _names(
     "im2col round frac hardshrink bernoulli"
 )
 """They give whole numbers for whole numbers, but may have kernels for floats only."""
-_ROUNDED_OR_NOT = _names(
-    "avg_pool2d avg_pool3d upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa "
-    "_upsample_bicubic2d_aa"
-)
-"""PyTorch's kernels for some integer dtypes drop the fraction, each in its own way."""
+_AVERAGING = _names("avg_pool2d avg_pool3d")
+"""Their int64 kernel drops the fraction."""
+_SCORING = _names("_softmax _log_softmax log_sigmoid_forward logaddexp")
+"""Functions such as `softmin` prepare their operand in its own dtype."""
 _ON_PYTHON_INTEGERS: dict[str, Callable[..., int]] = {
     **dict.fromkeys(("div", "floor_divide"), operator.floordiv),
     **dict.fromkeys(("remainder", "fmod"), operator.mod),
@@ -81,17 +80,15 @@ def compute(task: Task, dtype: torch.dtype) -> tuple[Any, torch.dtype | None]:
     """The result of `task`, and the dtype that it was computed in; None for Python's integers."""
     if task.op.namespace != "aten":
         raise NoRoute("what an op from outside PyTorch does with integers is not known")
-    if task.name in _ROUNDED_OR_NOT:
-        raise NoRoute(f"the result has fractions, which {dtype_name(dtype)} would drop")
-    if task.name in _SUMS and any(isinstance(n, float) and n % 1 for n in task.operands()):
-        raise NoRoute(f"a factor has a fraction, which {dtype_name(dtype)} would drop")
+    if task.name in _SCORING and not dtype.is_signed:
+        raise NoRoute(f"{dtype_name(dtype)} cannot hold a score that was negated or masked")
     has_top_bit = dtype == torch.uint64 and any(map(_has_top_bit, task.operands()))
     # The lcm of two small values can reach the top bit.
     if task.name in _ON_PYTHON_INTEGERS and (has_top_bit or task.name == "lcm"):
         return _with_python(task, dtype), None
     if has_top_bit and task.name not in _WRAPPING | _MOVING | _ORDERING:
         raise NoRoute("no other dtype holds its values from 2**63 up")
-    if dtype != torch.int64:
+    if dtype != torch.int64 and task.name not in _AVERAGING:
         try:
             return _with_int64(task, dtype, has_top_bit and task.name in _ORDERING), torch.int64
         except Exception as error:
@@ -137,6 +134,8 @@ def _with_int64(task: Task, dtype: torch.dtype, shifted: bool) -> Any:
     def bring(position: int, result: Tensor) -> Tensor:
         if result.dtype != torch.int64 or counts or (position and task.name != "aminmax"):
             return result
+        if any(isinstance(each, float) and each % 1 for each in task.operands()):
+            raise NoRoute(f"an argument has a fraction, which {dtype_name(dtype)} would drop")
         return _narrowed(task, result ^ -_TOP_BIT if shifted else result, dtype)
 
     if shifted:

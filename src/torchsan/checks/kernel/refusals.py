@@ -11,11 +11,12 @@ import torch
 
 from torchsan.findings.dtypes import python_dtype
 
-Kind = Literal["dtype", "indices", "mixture", "backend"]
+Kind = Literal["dtype", "indices", "mixture", "backend", "numpy"]
 """What the kernel is missing for: the values' dtype, that of indices or labels, a pair of dtypes,
-or a whole device or layout."""
+a whole device or layout, or the way out to NumPy."""
 
 _WORDINGS: dict[Kind, tuple[str, ...]] = {
+    "numpy": ("Got unsupported ScalarType {dtype}",),
     "mixture": ("Promotion for .* is not supported, attempted to promote {dtype} and {other}",),
     "indices": (
         "\"nll_loss\\w*_index\" not implemented for '{dtype}'",
@@ -34,9 +35,11 @@ _WORDINGS: dict[Kind, tuple[str, ...]] = {
         "{backend} division requires a scalar",
         "reduction operations on {backend} tensors with keepdim=False is unsupported",
         "unsupported tensor layout: {backend}",
+        "{op}_{backend} currently only supports full reductions",
+        "Sparse {backend} tensors do not have (?:strides|is_contiguous)",
     ),
     "dtype": (
-        "\"{op}\" not implemented for '{dtype}'",
+        '"{op}[^"]*" not implemented for \'{dtype}\'',
         "{op}(?:\\(\\))?: Low precision dtypes not supported. Got {dtype}",
         "{op}(?:\\(\\))?: Expected .*floating.point or complex tensor.* [Gg]ot {dtype}",
         "{op}\\(\\): [Cc]ould not infer output dtype.* Got: {dtype}",

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchsan.checks.kernel import integers, refusals
 from torchsan.checks.kernel.gap import Gap, layout_of, locate
-from torchsan.checks.kernel.task import NoRoute, Task, finish
+from torchsan.checks.kernel.task import NoRoute, Task, finish, leaves
+from torchsan.findings import SanitizerError
 from torchsan.findings.words import dtype_name
 
 MOST_DENSE_VALUES = 1 << 27
@@ -22,14 +23,13 @@ _WITHOUT_INF = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnu
 NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.complex32, *_FLOAT8)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 INTEGERS = (torch.bool, torch.uint8, torch.uint16, torch.uint32, torch.uint64, *_SIGNED)
-_PARAMETERS = ("weight", "bias", "running_mean", "running_var")
-"""They may be float32 in a layer whose result is not."""
+_PARAMETERS = ("weight", "bias", "running_mean", "running_var", "q")
+"""They may be float32 in an op whose result is not."""
 _TIED_TO_THEIR_DTYPE = {
     "nextafter": "the next value in another dtype is another value",
-    **dict.fromkeys(
-        ("rand", "rand_like", "uniform"), "rounding a wider draw could reach the upper bound"
-    ),
+    "hash_tensor": "the hash in another dtype is another number",
 }
+_UNIFORM = ("rand", "rand_like", "uniform")
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Repair:
     means: str
     """Completes "it was computed ...", as `in float32` does."""
     carrier: torch.dtype | None = None
-    """The dtype that it was computed in, if that is another one."""
+    """The dtype to cast to, if that is what the repair comes down to."""
 
 
 Route = Callable[[Task, Gap, int], Repair]
@@ -56,6 +56,8 @@ def repair(task: Task, gap: Gap, detours: int = 0) -> Repair:
             return route(task, gap, detours + 1)
         except NoRoute as reason:
             reasons.append(str(reason))
+        except SanitizerError:
+            raise
         except Exception as error:
             if not refusals.read(error):
                 first_line = str(error).partition("\n")[0]
@@ -76,7 +78,7 @@ def _routes(gap: Gap) -> list[Route]:
     if gap.kind == "mixture":
         return [_in_common_dtype]
     if gap.kind == "indices":
-        return [_with_long_indices] if gap.dtype in INTEGERS[1:] else []
+        return [_with_long_indices]
     if gap.dtype in NARROW_FLOATS:
         return [_in_float32, *elsewhere]
     if gap.dtype in INTEGERS:
@@ -100,6 +102,9 @@ def _as_integers(task: Task, gap: Gap, detours: int) -> Repair:
     _require_portable(task)
     result, carrier = integers.compute(task, gap.dtype)
     means = f"in {dtype_name(carrier)}" if carrier else "with Python's integers"
+    first = next(leaves(result), None)
+    if isinstance(first, Tensor) and first.is_floating_point():
+        return Repair(result, f"{means}, and its result is {dtype_name(first.dtype)}", first.dtype)
     return Repair(result, means, carrier)
 
 
@@ -111,6 +116,8 @@ def _require_portable(task: Task) -> None:
 def _in_float32(task: Task, gap: Gap, detours: int) -> Repair:
     assert gap.dtype is not None
     _require_portable(task)
+    if task.name in _UNIFORM:
+        raise NoRoute("rounding a wider draw could reach the upper bound")
     real = gap.dtype.to_real()
     narrow = {torch.float32: real}
     sent = task
@@ -189,6 +196,9 @@ def _in_common_dtype(task: Task, gap: Gap, detours: int) -> Repair:
 
 
 def _with_long_indices(task: Task, gap: Gap, detours: int) -> Repair:
+    if gap.dtype not in INTEGERS[1:]:
+        raise NoRoute(f"{dtype_name(gap.dtype)} values are not positions or class numbers")
+
     def send(parameter: str, leaf: Any) -> Any:
         if not (task.picks(parameter) and isinstance(leaf, Tensor) and leaf.dtype == gap.dtype):
             return leaf

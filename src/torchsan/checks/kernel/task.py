@@ -15,7 +15,7 @@ POSITIONS = frozenset(
     | {"mask", "condition", "targets", "input_lengths", "target_lengths"}
 )
 """Parameters that pick values, and hold none."""
-_LABELLED = ("nll_loss", "multi_margin_loss", "multilabel_margin_loss")
+_LABELLED = ("nll_loss", "cross_entropy", "multi_margin_loss", "multilabel_margin_loss")
 
 
 class NoRoute(Exception):
@@ -39,7 +39,9 @@ class Task:
         return self.op(**self.arguments)
 
     def picks(self, parameter: str) -> bool:
-        return parameter in POSITIONS or (parameter == "target" and self.name.startswith(_LABELLED))
+        if parameter == "target" and self.name.startswith(_LABELLED):
+            return not self.arguments[parameter].is_floating_point()
+        return parameter in POSITIONS or self.name == "one_hot"
 
     def leaves(self) -> Iterator[tuple[str, Any]]:
         for parameter, value in self.arguments.items():
@@ -86,13 +88,10 @@ class Task:
                 # `out=` takes the result after it was rounded or wrapped in the operands' dtype.
                 is_result = self.is_pointwise and parameter in self.outs
                 follows = is_result and leaf.dtype != torch.bool and self.name != "frexp"
-                return leaf.to(new) if leaf.dtype == old or follows else leaf
+                return leaf.to(new, copy=follows) if leaf.dtype == old or follows else leaf
             return new if leaf is old else leaf
 
         return self.mapped(change)
-
-
-Runner = Callable[[Task], Any]
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -1,8 +1,7 @@
 """Ops that are made of others, and refuse a dtype before a dispatch mode sees any of them.
 
 Their kernels run above autograd, so the casts of a repair are recorded, and the backward pass
-runs in the wider dtype too. That also suits ops whose gradient needs more digits than their
-result has, such as `linalg.solve`.
+runs in the wider dtype too.
 """
 
 from __future__ import annotations
@@ -15,35 +14,32 @@ from typing import Any
 import torch
 
 from torchsan._compat import dispatch
+from torchsan.checks import preconditions
 from torchsan.engine.kernels import failures
 from torchsan.engine.monitor import Call, Kernel, active
 from torchsan.engine.plans import plan_for
 
 _REFUSING = (
-    *(
-        f"fft_{way}{kind}fft{axes}"
-        for way in ("", "i")
-        for kind in ("", "r", "h")
-        for axes in ("", "2", "n")
-    ),
-    *("stft", "istft", "quantile", "nanquantile", "nanmean", "logdet", "nuclear_norm", "pdist"),
-    *(
-        "cosine_similarity",
-        "linalg_cond",
-        "linalg_matrix_norm",
-        "linalg_matrix_rank",
-        "linalg_norm",
-    ),
+    "fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn fft_irfft "
+    "fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn stft istft "
+    "quantile nanquantile nanmean logdet nuclear_norm pdist cosine_similarity linalg_cond "
+    "linalg_matrix_norm linalg_matrix_rank linalg_norm"
 )
-_BETTER_WHOLE = (
-    *("linalg_det", "linalg_slogdet", "linalg_eigh", "linalg_eigvalsh", "linalg_inv"),
-    *("linalg_matrix_power", "linalg_solve", "linalg_svd", "linalg_svdvals", "ctc_loss"),
+_REPAIRED_WHOLE = (
+    # Their backward pass needs more digits than their result has, or has int64 labels only.
+    "linalg_det linalg_slogdet linalg_eigh linalg_eigvalsh linalg_inv linalg_matrix_power "
+    "linalg_solve linalg_svd linalg_svdvals ctc_loss cross_entropy_loss nll_loss_nd "
+    # A difference on the way would wrap around in an unsigned dtype, or cancel in float8.
+    "l1_loss margin_ranking_loss triplet_margin_loss cosine_embedding_loss pairwise_distance "
+    "trapezoid trapz cumulative_trapezoid gradient "
+    # They refuse too, but are in the inner loop of many healthy programs.
+    "one_hot rms_norm linalg_vecdot isfinite"
 )
 
 
 @functools.cache
-def _overloads(names: tuple[str, ...], *, out: bool) -> list[Any]:
-    packets = [getattr(torch.ops.aten, name) for name in names]
+def _overloads(names: str, *, out: bool) -> list[Any]:
+    packets = [getattr(torch.ops.aten, name) for name in names.split()]
     ops = [getattr(packet, name) for packet in packets for name in packet.overloads()]
     return [op for op in ops if dispatch.is_composite(op) and bool(plan_for(op).outs) == out]
 
@@ -54,13 +50,17 @@ def override_to_report(undo: ExitStack) -> None:
 
 def override_to_repair(undo: ExitStack) -> None:
     """Apart from the others, as each override adds to the time that a guard takes to start."""
-    _override(undo, _overloads(_REFUSING, out=True) + _overloads(_BETTER_WHOLE, out=False))
+    _override(undo, _overloads(_REFUSING, out=True) + _overloads(_REPAIRED_WHOLE, out=False))
 
 
 def _override(undo: ExitStack, ops: list[Any]) -> None:
     set_kernel = undo.enter_context(dispatch.kernel_overrides())
     for op in ops:
-        set_kernel(op, dispatch.COMPOSITE, _catching(op))
+        # A key takes one override, and an index check may have the composite one.
+        is_taken = op in preconditions.table()
+        above = [f"Autograd{key}" for key in dispatch.backend_keys()] if is_taken else None
+        for key in above or [dispatch.COMPOSITE]:
+            set_kernel(op, key, _catching(op))
 
 
 def _catching(op: Any) -> Callable[[Kernel], Kernel]:

@@ -22,6 +22,7 @@ from torchsan.findings import Remark
 _FORWARD_UNKNOWN = Remark(
     "note", "the op is part of the backward pass; `--level full` names its forward line"
 )
+_WRAPPERS = ("torch.functional", "torch.nn.functional")
 _OPERATORS: dict[type, str] = {
     ast.Sub: "sub",
     ast.MatMult: "matmul",
@@ -47,7 +48,9 @@ def explain(monitor: Monitor, error: Exception) -> None:
     in_backward = any(autograd.is_engine_entry(frame.f_code) for frame in frames)
     expression = (place.source or "")[place.column : place.end_column]
     tensors = [] if in_backward else _tensors_named(expression, frames[-1])
-    gap = locate(refusal, None if in_backward else _function_of(expression), tensors)
+    # A call in torch's own code may go on for several lines, and has the name of its function.
+    wrapper = place.function if frames[-1].f_globals.get("__name__") in _WRAPPERS else None
+    gap = locate(refusal, wrapper or _function_of(expression), tensors)
     monitor.report(
         faults.missing(gap, (), [_FORWARD_UNKNOWN] * in_backward),
         site,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,7 +46,8 @@ def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
     remarks = []
     if monitor.settings.fix:
         try:
-            repair = routes.repair(task, gap)
+            with _with_index_checks(monitor):
+                repair = routes.repair(task, gap)
         except NoRoute as reason:
             remarks.append(Remark("not repaired", str(reason)))
         else:
@@ -57,6 +60,17 @@ def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
     fault = faults.missing(gap, _working.get(key, ()), remarks)
     monitor.report(fault, site, op=call.op, plain=error, evidence=call)
     return NotImplemented
+
+
+@contextlib.contextmanager
+def _with_index_checks(monitor: Monitor) -> Iterator[None]:
+    """The other route's kernel may be the first to read the program's indices."""
+    before = monitor.thread.in_check, thread.in_composite
+    monitor.thread.in_check, thread.in_composite = False, True
+    try:
+        yield
+    finally:
+        monitor.thread.in_check, thread.in_composite = before
 
 
 def _task(call: Call) -> Task:
