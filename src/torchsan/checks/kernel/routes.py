@@ -45,7 +45,7 @@ Route = Callable[[Task, Gap, int], Repair]
 
 
 def repair(task: Task, gap: Gap, detours: int = 0) -> Repair:
-    """Compute `task` by the first route that works. If none does, raise NoRoute and write nothing."""
+    """Compute `task` by the first route that works, or raise NoRoute and write nothing."""
     if task.op.is_view:
         raise NoRoute("the result is a view, and a converted copy would not share its memory")
     if task.is_foreach and len({each.dtype for each in task.targets()}) > 1:
