@@ -19,6 +19,7 @@ from collections import Counter, defaultdict
 import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torchsan
@@ -69,22 +70,43 @@ def failing_samples(info, dtype, most):
     return found
 
 
+class Draws(TorchDispatchMode):
+    seen = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen |= torch.Tag.nondeterministic_seeded in op.tags
+        return op(*args, **(kwargs or {}))
+
+
 def reference(info, sample, dtype):
     if info.name in NUMPY:
-        operands = (np.asarray(each).astype(np.int64) for each in (sample.input, *sample.args))
-        return torch.as_tensor(NUMPY[info.name](*operands))
+        return with_numpy(NUMPY[info.name], sample)
+    if info.name == "nn.functional.softmin" and not dtype.is_signed:
+        # It starts with `-x`, which wraps around in every unsigned dtype, uint8 included.
+        negated = torch.from_numpy(-sample.input.numpy().copy().reshape(-1)).view(
+            sample.input.shape
+        )
+        return torch.softmax(negated.double(), *sample.args)
     # Indices and masks may have the dtype under test, and must keep it.
-    for kept in ((), (sample.args, sample.kwargs), sample.input):
+    for kept in ((), sample.args, (sample.args, sample.kwargs), sample.input):
         with contextlib.suppress(Exception):
-            result = called(info, sample, widening(dtype, torch.float64, kept))
-            if torch.equal(torch.get_rng_state(), torch.manual_seed(0).get_state()):
-                return result
-            # In float64 the same seed gives other draws.
-            return called(info, sample, widening(dtype, torch.float32, kept))
+            with Draws() as draws:
+                result = called(info, sample, widening(dtype, torch.float64, kept))
+            # In float64 the same seed gives other numbers.
+            return (
+                called(info, sample, widening(dtype, torch.float32, kept)) if draws.seen else result
+            )
     with contextlib.suppress(Exception):
-        arrays = sample.numpy()
-        return torch.as_tensor(info.ref(arrays.input, *arrays.args, **arrays.kwargs))
+        return with_numpy(info.ref, sample)
     return None
+
+
+def with_numpy(function, sample):
+    def as_array(leaf):
+        return leaf.long().numpy() if isinstance(leaf, torch.Tensor) else leaf
+
+    args, kwargs = tree_map(as_array, ((sample.input, *sample.args), sample.kwargs))
+    return tree_map(lambda each: torch.from_numpy(np.array(each)), function(*args, **kwargs))
 
 
 def widening(dtype, real, kept):
@@ -113,10 +135,15 @@ def tensors(result):
 def agrees(info, got, wanted, dtype):
     if got.shape != wanted.shape:
         return False
+    if info.name == "masked.logaddexp" and not any(kind(got.dtype)):
+        # The function itself casts the kernel's result to its input's dtype.
+        got, wanted = got[wanted.isfinite()], wanted[wanted.isfinite()].float().trunc()
     if info.name.startswith("masked.") and got.is_floating_point():
         # What a masked op leaves in the places that are masked out is not defined.
         got, wanted = got.double()[wanted.isfinite()], wanted[wanted.isfinite()]
         dtype = dtype if dtype.is_floating_point else torch.float32
+    if info.name.endswith("_lowrank"):
+        got, wanted = got.abs(), wanted.abs()  # A singular vector may have any phase.
     if info.variant_test_name == "mean" and not any(kind(got.dtype)):
         wanted = wanted.floor()  # As documented for `scatter_reduce` and `index_reduce`.
     if got.dtype == torch.bool:

@@ -1,5 +1,7 @@
 """Without --fix: each wording of a missing kernel, at both levels."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,8 @@ from torchsan.checks.kernel.gap import locate
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 EYE = torch.eye(4)
+with warnings.catch_warnings(action="ignore"):
+    COMPRESSED = EYE.to_sparse_csr()
 SIGNAL = torch.arange(16.0)
 LABELS = torch.arange(4)
 
@@ -41,7 +45,7 @@ ROWS = [
     (EYE.to_sparse(), lambda x: x + EYE, "`add` has no kernel for sparse_coo tensors"),
     (EYE.to_sparse(), lambda x: x.reshape(-1), "`reshape` has no kernel for sparse_coo"),
     (EYE.to_sparse(), lambda x: x.norm(dim=1), "no kernel for sparse_coo tensors"),
-    (EYE.to_sparse_csr(), lambda x: x[LABELS], "no kernel for sparse_csr tensors"),
+    (COMPRESSED, lambda x: x[LABELS], "no kernel for sparse_csr tensors"),
     (EYE.bfloat16(), lambda x: x.numpy(), "a bfloat16 tensor cannot go to NumPy"),
     (EYE.to_mkldnn(), lambda x: x.exp(), "no kernel for mkldnn tensors"),
 ]

@@ -145,7 +145,9 @@ def test_a_sparse_product_in_a_dtype_without_the_kernel():
     [
         (lambda: MATRIX.half() & MATRIX.half(), "no dtype that holds every float16 value"),
         (lambda: MATRIX.to(FLOAT8) * 200, "the result holds 800, and float8_e4m3fn ends at 448"),
-        (lambda: torch.tensor([2**53 + 1, 1]).mean(), "integers from 2**53 up"),
+        (lambda: torch.tensor([2**24 + 1, 1]).mean(), "float32 does not hold all integers"),
+        (lambda: F.interpolate(torch.tensor([[[2**53 + 1]]]), 2), "integers from 2**53 up"),
+        (lambda: TOP[1:] % -3, "the result holds -1, which uint64 cannot"),
         (lambda: torch.ones(2, dtype=torch.int32).normal_(), "fractions, which int32 would drop"),
         (lambda: F.softmin(MATRIX.byte(), 0), "uint8 cannot hold a score that was negated"),
         (lambda: TOP + torch.tensor([-1, 1]), "no dtype holds both uint64 and int64"),

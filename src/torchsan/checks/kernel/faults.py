@@ -87,7 +87,7 @@ def cast(dtype: torch.dtype | None) -> str:
 
 
 def _label(gap: Gap) -> str:
-    words = [gap.layout, gap.dtype and dtype_name(gap.dtype)]
+    words = [gap.layout, dtype_name(gap.dtype) if gap.dtype else None]
     return f"the tensor is {' '.join(filter(None, words))}" if any(words) else ""
 
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from torchsan.checks.kernel import refusals
-from torchsan.checks.kernel.task import NoRoute, Task, finish
+from torchsan.checks.kernel.task import NoRoute, Task, finish, leaves
 from torchsan.findings.words import dtype_name
 
 _TOP_BIT = 1 << 63
-_EXACT_IN_FLOAT64 = 1 << 53
 
 
 def _names(text: str) -> frozenset[str]:
@@ -25,7 +24,8 @@ def _names(text: str) -> frozenset[str]:
 _SUMS = _names(
     "add mul sum nansum prod cumsum cumprod trace mm bmm mv dot vdot addmm addmv addr addbmm "
     "baddbmm addcmul convolution col2im _trilinear index_add scatter_add _sparse_addmm "
-    "_sparse_sparse_matmul"
+    "_sparse_sparse_matmul _sparse_mm_reduce_impl segment_reduce _embedding_bag "
+    "_embedding_bag_forward_only"
 )
 """Sums of products. For bool they are `or` and `and`, as in NumPy."""
 _WRAPPING = _SUMS | _names(
@@ -64,11 +64,17 @@ _AVERAGING = _names("avg_pool2d avg_pool3d")
 _SCORING = _names("_softmax _log_softmax log_sigmoid_forward logaddexp")
 """Functions such as `softmin` prepare their operand in its own dtype."""
 _ON_PYTHON_INTEGERS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(("div", "floor_divide"), operator.floordiv),
-    **dict.fromkeys(("remainder", "fmod"), operator.mod),
-    **dict.fromkeys(("bitwise_right_shift", "__rshift_", "__irshift_"), operator.rshift),
-    **dict.fromkeys(("abs", "relu"), abs),
-    **dict.fromkeys(("sign", "sgn"), lambda value: int(value > 0)),
+    "div": operator.floordiv,
+    "floor_divide": operator.floordiv,
+    "remainder": operator.mod,
+    "fmod": operator.mod,
+    "bitwise_right_shift": operator.rshift,
+    "__rshift_": operator.rshift,
+    "__irshift_": operator.rshift,
+    "abs": abs,
+    "relu": abs,
+    "sign": bool,
+    "sgn": bool,
     "gcd": math.gcd,
     "lcm": math.lcm,
     "pow": lambda base, exponent: pow(base, exponent, 2 * _TOP_BIT),
@@ -90,7 +96,7 @@ def compute(task: Task, dtype: torch.dtype) -> tuple[Any, torch.dtype | None]:
         raise NoRoute("no other dtype holds its values from 2**63 up")
     if dtype != torch.int64 and task.name not in _AVERAGING:
         try:
-            return _with_int64(task, dtype, has_top_bit and task.name in _ORDERING), torch.int64
+            return _with_int64(task, dtype, has_top_bit), torch.int64
         except Exception as error:
             if not refusals.read(error):
                 raise
@@ -116,8 +122,9 @@ def _require_unsigned(task: Task) -> None:
             raise NoRoute("no dtype holds both a negative value and those from 2**63 up")
 
 
-def _with_int64(task: Task, dtype: torch.dtype, shifted: bool) -> Any:
-    """With `shifted`, values go down by 2**63, which keeps the order of uint64."""
+def _with_int64(task: Task, dtype: torch.dtype, has_top_bit: bool) -> Any:
+    # Taking 2**63 off each value keeps the order of uint64. For other ops the bits are enough.
+    shifted = has_top_bit and task.name in _ORDERING
 
     def send(parameter: str, leaf: Any) -> Any:
         if not task.is_value(parameter, leaf) or parameter in task.outs:
@@ -136,7 +143,9 @@ def _with_int64(task: Task, dtype: torch.dtype, shifted: bool) -> Any:
             return result
         if any(isinstance(each, float) and each % 1 for each in task.operands()):
             raise NoRoute(f"an argument has a fraction, which {dtype_name(dtype)} would drop")
-        return _narrowed(task, result ^ -_TOP_BIT if shifted else result, dtype)
+        if has_top_bit:
+            return (result ^ -_TOP_BIT if shifted else result).to(dtype)
+        return _narrowed(task, result, dtype)
 
     if shifted:
         _require_unsigned(task)
@@ -148,7 +157,8 @@ def _narrowed(task: Task, result: Tensor, dtype: torch.dtype) -> Tensor:
     narrow = result.to(dtype)
     if task.name not in (_SUMS if dtype == torch.bool else _WRAPPING):
         values = _stored(result)
-        lost = values[_stored(narrow).to(torch.int64) != values]
+        is_lost = _stored(narrow).to(torch.int64) != values
+        lost = values[is_lost if dtype.is_signed else is_lost | (values < 0)]
         if lost.numel():
             raise NoRoute(f"the result holds {int(lost[0])}, which {dtype_name(dtype)} cannot")
     return narrow
@@ -176,30 +186,40 @@ def _with_python(task: Task, dtype: torch.dtype) -> Any:
 
 def _with_float64(task: Task, dtype: torch.dtype) -> Any:
     """A result with fractions gets the default float dtype, as that of `torch.sigmoid` does."""
+    fractions = NoRoute(f"the result has fractions, which {dtype_name(dtype)} would drop")
     is_whole = task.name in _WHOLE
     is_asked_for = task.arguments.get("dtype") == dtype
     if not is_whole and (is_asked_for or any(each.dtype == dtype for each in task.targets())):
-        raise NoRoute(f"the result has fractions, which {dtype_name(dtype)} would drop")
+        raise fractions
     tensors = [each for each in task.operands() if isinstance(each, Tensor)]
     floats = [each.dtype for each in tensors if each.is_floating_point()]
     real = floats[0] if floats else torch.get_default_dtype()
     sent = task.recast(dtype, torch.float64).recast(real, torch.float64)
-    _require_exact([each.double() for each in tensors if each.dtype == dtype])
+    integers = [each.double() for each in tensors if each.dtype == dtype]
+    _require_exact(integers, torch.float64 if is_whole else real)
     if task.name in _SUMS:
         # No partial sum is larger than the sum of the terms' sizes.
         sizes = sent.mapped(lambda name, leaf: abs(leaf) if sent.is_value(name, leaf) else leaf)
-        _require_exact([sizes.run()])
+        _require_exact([next(leaves(sizes.run()))], torch.float64)
 
     def bring(position: int, result: Tensor) -> Tensor:
         if result.dtype == torch.complex128:
             return result.to(torch.promote_types(real, torch.complex64))
         if result.dtype != torch.float64:
             return result
-        return _narrowed(task, result.long(), dtype) if is_whole else result.to(real)
+        if not is_whole:
+            return result.to(real)
+        if bool(_stored(result).frac().any()):
+            raise fractions
+        return _narrowed(task, result.long(), dtype)
 
     return finish(task, sent, sent.run(), bring)
 
 
-def _require_exact(tensors: list[Tensor]) -> None:
-    if any(bool((_stored(each).abs() >= _EXACT_IN_FLOAT64).any()) for each in tensors):
-        raise NoRoute("only floats have this kernel, and they do not hold integers from 2**53 up")
+def _require_exact(tensors: list[Tensor], dtype: torch.dtype) -> None:
+    bits = 1 - int(math.log2(torch.finfo(dtype).eps))
+    if any(bool((_stored(each).abs() >= 2**bits).any()) for each in tensors):
+        raise NoRoute(
+            f"only floats have this kernel, and {dtype_name(dtype)} does not hold all integers "
+            f"from 2**{bits} up"
+        )
