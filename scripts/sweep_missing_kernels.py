@@ -38,6 +38,12 @@ NUMPY = {
     "bitwise_right_shift": np.right_shift,
     "gcd": np.gcd,
     "lcm": np.lcm,
+    "tril_indices": lambda rows, columns, offset=0, **_: np.stack(
+        np.tril_indices(rows, offset, columns)
+    ),
+    "triu_indices": lambda rows, columns, offset=0, **_: np.stack(
+        np.triu_indices(rows, offset, columns)
+    ),
 }
 """Where `op_db` has no reference, or none for bool."""
 ROUNDINGS = 4

@@ -147,6 +147,7 @@ def test_a_sparse_product_in_a_dtype_without_the_kernel():
         (lambda: MATRIX.to(FLOAT8) * 200, "the result holds 800, and float8_e4m3fn ends at 448"),
         (lambda: torch.tensor([2**24 + 1, 1]).mean(), "float32 does not hold all integers"),
         (lambda: F.interpolate(torch.tensor([[[2**53 + 1]]]), 2), "integers from 2**53 up"),
+        (lambda: torch.rand_like(TOP[1:]), "fractions, which uint64 would drop"),
         (lambda: TOP[1:] % -3, "the result holds -1, which uint64 cannot"),
         (lambda: torch.ones(2, dtype=torch.int32).normal_(), "fractions, which int32 would drop"),
         (lambda: F.softmin(MATRIX.byte(), 0), "uint8 cannot hold a score that was negated"),

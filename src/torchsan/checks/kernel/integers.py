@@ -188,7 +188,10 @@ def _with_float64(task: Task, dtype: torch.dtype) -> Any:
     """A result with fractions gets the default float dtype, as that of `torch.sigmoid` does."""
     fractions = NoRoute(f"the result has fractions, which {dtype_name(dtype)} would drop")
     is_whole = task.name in _WHOLE
-    is_asked_for = task.arguments.get("dtype") == dtype
+    # `rand_like(ids)` asks for the dtype of `ids`.
+    is_asked_for = (
+        task.arguments.get("dtype") == dtype or torch.Tag.nondeterministic_seeded in task.op.tags
+    )
     if not is_whole and (is_asked_for or any(each.dtype == dtype for each in task.targets())):
         raise fractions
     tensors = [each for each in task.operands() if isinstance(each, Tensor)]
