@@ -1,0 +1,120 @@
+"""Constants and results beyond the range of a float dtype."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.precision import dtypes
+from torchsan.findings.words import dtype_name, number
+
+_REFUSAL = re.compile(r"cannot be converted to type (?:\w+::)?([\w ]+?) without overflow")
+_C_TYPES = {
+    "Half": torch.float16,
+    "BFloat16": torch.bfloat16,
+    "Float8_e4m3fn": torch.float8_e4m3fn,
+    "Float8_e5m2": torch.float8_e5m2,
+    "float": torch.float32,
+    "uint8_t": torch.uint8,
+    "uint8": torch.uint8,
+    "int8_t": torch.int8,
+    "int8": torch.int8,
+    "int16_t": torch.int16,
+    "int16": torch.int16,
+    "int": torch.int32,
+    "int32": torch.int32,
+    "int64_t": torch.int64,
+    "int64": torch.int64,
+}
+
+_SUMS_OF_PRODUCTS = (
+    "if these are attention scores, scale before the product (`(q * scale) @ k.mT`) or use "
+    "`F.scaled_dot_product_attention`; otherwise run this layer in float32, or the model in "
+    "bfloat16, which has float32's range"
+)
+_SQUARES = (
+    "compute the whole expression from `x.float()`, and cast only its result back with "
+    "`.to(x.dtype)`"
+)
+_SUMS = "add up in float32, as in `x.sum(dtype=torch.float32)`, and divide before you cast back"
+_CASTS = "scale the values into the range before the cast, or keep them in the wider dtype"
+_OVERFLOW_HINTS = {
+    op: hint
+    for ops, hint in {
+        "mm bmm addmm baddbmm mv dot convolution": _SUMS_OF_PRODUCTS,
+        "sum cumsum index_add scatter_add": _SUMS,
+        "exp expm1": "subtract the maximum first, as `softmax` and `logsumexp` do, or use float32",
+        "_to_copy copy": _CASTS,
+    }.items()
+    for op in ops.split()
+}
+
+
+def refused_dtype(error: Exception) -> torch.dtype | None:
+    """The dtype that PyTorch says a number does not fit in, if that is what `error` says."""
+    found = _REFUSAL.search(str(error))
+    return _C_TYPES.get(found[1]) if found else None
+
+
+def constant_overflow(value: float | None, dtype: torch.dtype) -> Fault:
+    name, (low, high) = dtype_name(dtype), dtypes.span(dtype)
+    end = "max" if value is not None and value > 0 else "min"
+    if dtype.is_floating_point:
+        hint = (
+            f"if it is a mask or a bound, write `torch.finfo(x.dtype).{end}`, where `x` is the "
+            "tensor that it goes into: that fits under autocast too"
+        )
+    else:
+        hint = f"convert the tensor to a wider dtype first, or write `torch.iinfo(x.dtype).{end}`"
+    subject = "a constant" if value is None else f"the constant {number(value)}"
+    return Fault(
+        "constant-overflow",
+        f"{subject} does not fit in {name} (valid: {number(low)} to {number(high)})",
+        hint,
+        details={"dtype": name, "limit": high, **({} if value is None else {"value": value})},
+    )
+
+
+def vanishing_eps(eps: float, dtype: torch.dtype, *, in_optimizer: bool) -> Fault:
+    name, edge = dtype_name(dtype), dtypes.collapses_to(eps, dtype)
+    if edge:
+        limit = edge * (1 - torch.finfo(dtype).eps / 2)
+        message = (
+            f"the bound {eps:.12g} rounds to {edge} in {name}, whose nearest value is "
+            f"{number(limit)}, so it keeps nothing away from {edge}"
+        )
+    else:
+        limit = dtypes.smallest(dtype)
+        message = (
+            f"the eps {number(eps)} rounds to 0 in {name}, whose smallest value above 0 is "
+            f"{number(limit)}, so it keeps nothing away from 0"
+        )
+    if in_optimizer:
+        hint = (
+            "keep the parameters in float32, and get the speed from `torch.autocast` with a "
+            "`GradScaler`. Neither `--fix` nor a slightly larger eps mends this: the squared "
+            f"gradients vanish in {name} too, and the run would diverge"
+        )
+    else:
+        hint = _SQUARES
+    return Fault(
+        "vanishing-eps", message, hint, details={"dtype": name, "value": eps, "limit": limit}
+    )
+
+
+def overflow(op: str, value: float | None, dtype: torch.dtype) -> Fault:
+    """`value` is what a wider dtype gives, where that is known."""
+    name, limit = dtype_name(dtype), dtypes.span(dtype)[1]
+    subject = "a cast" if op in ("_to_copy", "copy") else f"`{op.strip('_')}`"
+    if value is not None and abs(value) > limit:
+        what = f"{subject} gives {number(value)}, which overflows {name}"
+    else:
+        what = f"{subject} overflows {name}"
+    return Fault(
+        "dtype-overflow",
+        f"{what} (valid: {number(-limit)} to {number(limit)})",
+        _OVERFLOW_HINTS.get(op, _SQUARES),
+        details={"dtype": name, "limit": limit, **({} if value is None else {"value": value})},
+    )

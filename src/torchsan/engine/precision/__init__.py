@@ -1,0 +1,123 @@
+"""Family `precision`: runs doubtful ops again in a wider dtype, and follows what the narrow one lost.
+
+Each observer says which calls it wants to see. Values that a dtype lost travel on as twins, so a
+fault is reported, or repaired, only where it changes a result.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchsan._compat import dispatch
+from torchsan.engine import plans
+from torchsan.engine.monitor import Kernel, Monitor
+from torchsan.engine.precision.births import Births
+from torchsan.engine.precision.constants import RefusedConstants
+from torchsan.engine.precision.floats import Floats
+from torchsan.engine.precision.rounded import RoundedIntegers
+from torchsan.engine.precision.runs import Observer, Run
+from torchsan.engine.precision.shadow import Shadow
+from torchsan.engine.precision.sums import RunningSums, ScatteredSums
+from torchsan.engine.precision.suspects import Suspects
+from torchsan.engine.precision.twins import Twins
+from torchsan.engine.precision.wraps import Wraps
+
+CHANGES_DTYPE = frozenset(("_to_copy", "copy"))
+ON_ACCELERATOR = (
+    "integer wrap-around, lossy casts, lost updates and hidden overflows on the accelerator "
+    "(--shadow looks for them, with a sync for each op)"
+)
+
+
+def install(monitor: Monitor) -> None:
+    monitor.hooks.around_op.append(_Watcher(monitor).around)
+
+
+class _Watcher:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        settings, mark = monitor.settings, monitor.trails.mark
+        self._may_sync = settings.fix or settings.shadow
+        self._twins = twins = Twins(mark + "_twin")
+        self._births = births = Births(monitor)
+        suspects = Suspects(monitor)
+        # The shadow goes first: it judges an op's own result, not a repaired one.
+        self._observers: list[Observer] = [
+            *([Shadow(monitor)] if settings.shadow else []),
+            RunningSums(monitor, mark + "_sum"),
+            ScatteredSums(monitor),
+            RoundedIntegers(monitor, twins, suspects),
+            Wraps(monitor, twins, suspects, births),
+            Floats(monitor, twins, births),
+        ]
+        RefusedConstants(monitor, twins)
+        monitor.hooks.finish.append(lambda ending: twins.close())
+
+    def around(self, op: Any, kernel: Kernel) -> Kernel:
+        plan = plans.plan_for(op)
+        if plan.is_idle or plan.name in plans.UNWRITTEN | plans.ARRIVALS:
+            return kernel
+        twins, float32 = self._twins.alive, torch.float32
+        always = plan.name in CHANGES_DTYPE or self._monitor.settings.shadow
+        may_count = plan.name == "add"
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            # Nearly every op of a float32 program ends here.
+            if (
+                args
+                and getattr(args[0], "dtype", None) is float32
+                and not (twins or always or (may_count and not args[0].dim()))
+            ):
+                return kernel(*args, **kwargs)
+            return self._observe(Run(plan, args, kwargs), kernel, args, kwargs)
+
+        return watched
+
+    def _observe(self, run: Run, kernel: Kernel, args: Any, kwargs: Any) -> Any:
+        monitor = self._monitor
+        observers: list[Observer] = []
+        try:
+            observers = self._prepare(run)
+        except Exception as error:
+            monitor.session.bug(error)
+        result = kernel(*args, **kwargs)
+        if observers or run.carried:
+            with monitor.checking():
+                run.finished(result)
+                for tensor in run.written:
+                    self._twins.overwritten(tensor)
+                if all(map(self._can_read, run.outputs)):
+                    for observer in observers:
+                        observer.look(run)
+        return result
+
+    def _prepare(self, run: Run) -> list[Observer]:
+        monitor, twins = self._monitor, self._twins
+        if monitor.thread.in_check:
+            return []
+        if twins.alive and (twinned := [each for each in run.operands if twins.on(each)]):
+            with monitor.checking():
+                run.carried = {id(t): found for t in twinned if (found := twins.carried_by(t))}
+        observers = [observer for observer in self._observers if observer.wants(run)]
+        if not observers:
+            return []
+        if not self._may_sync and any(map(monitor.flags.defers, run.operands)):
+            monitor.session.cannot_see(ON_ACCELERATOR)
+            self._births.note_constants(run)
+            return []
+        if not all(map(self._can_read, run.operands)):
+            return []
+        if run.written:
+            with monitor.checking():
+                run.keep_operands()
+        return observers
+
+    def _can_read(self, tensor: torch.Tensor) -> bool:
+        flags = self._monitor.flags
+        return (
+            tensor.layout is torch.strided
+            and dispatch.stored_values(tensor) is tensor
+            and (not flags.defers(tensor) or (self._may_sync and not flags.capturing(tensor)))
+        )

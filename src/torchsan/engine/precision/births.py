@@ -1,0 +1,96 @@
+"""Gives a NaN or Inf its cause in this family, if a wider dtype would not have had it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+from typing import Any
+
+import torch
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.nonfinite import causes
+from torchsan.checks.nonfinite.evidence import Evidence
+from torchsan.checks.precision import dtypes, floats
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.plans import Plan
+from torchsan.engine.precision import losses
+from torchsan.engine.precision.losses import Loss
+from torchsan.engine.precision.runs import Run
+from torchsan.engine.sites import Site
+from torchsan.engine.trails import Birth
+from torchsan.findings import Remark
+
+NEEDS_AN_EPS = ("division-by-zero", "log-of-zero", "infinite-gradient")
+EXP_FITS_FLOAT32 = math.log(torch.finfo(torch.float32).max)
+
+
+class _Verdict(threading.local):
+    plan: Plan | None = None
+    ops_seen = 0
+    loss: Loss | None = None
+
+
+class Births:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._verdict = _Verdict()
+        self._eps_by_function: dict[object, Loss] = {}
+        monitor.trails.born.append(self._born)
+
+    def blame(self, run: Run, loss: Loss | None) -> None:
+        """If the running op bears a NaN or Inf, it is for this loss; with None, for no dtype's."""
+        verdict = self._verdict
+        verdict.plan, verdict.ops_seen, verdict.loss = run.plan, self._monitor.ops_seen, loss
+
+    def note_constants(self, run: Run) -> None:
+        """Where values cannot be read, remember which functions have an eps that is no use."""
+        if torch.float16 in run.dtypes and (eps := losses.lost_eps(run, torch.float16)):
+            loss = losses.of_eps(self._monitor, run, eps, torch.float16)
+            self._eps_by_function[_function_of(loss.site)] = loss
+
+    def _born(self, birth: Birth, plan: Plan, bound: dict[str, Any] | None) -> None:
+        verdict = self._verdict
+        if verdict.plan is plan and verdict.ops_seen + 1 == self._monitor.ops_seen:
+            loss = verdict.loss
+        else:
+            birth.fault = birth.fault or _overflow_by_ranges(birth.evidence)
+            loss = None if birth.fault else self._eps_nearby(birth)
+        if loss is None:
+            return
+        birth.fault = loss.fault
+        place, blamed = birth.hop.site.location, loss.site.location
+        if place and blamed and (place.file, place.line) != (blamed.file, blamed.line):
+            effect = Remark("effect", f"`{plan.name}` then gives {birth.hop.holds}, at", place)
+            birth.fault = dataclasses.replace(loss.fault, remarks=(effect,))
+        birth.hop = birth.hop._replace(site=loss.site, op=loss.op)
+
+    def _eps_nearby(self, birth: Birth) -> Loss | None:
+        if not self._eps_by_function or birth.evidence.result.dtype != "float16":
+            return None
+        if causes.explain(birth.evidence).code not in NEEDS_AN_EPS:
+            return None
+        return self._eps_by_function.get(_function_of(birth.hop.site))
+
+
+def _function_of(site: Site) -> object:
+    return site.stack and (site.stack[-1].file, site.stack[-1].function)
+
+
+def _overflow_by_ranges(evidence: Evidence) -> Fault | None:
+    """For an op that was not run again."""
+    dtype = getattr(torch, evidence.result.dtype)
+    if not dtype.is_floating_point:
+        return None
+    if evidence.op in ("_to_copy", "copy"):
+        value = evidence[0].largest
+        return floats.overflow(evidence.op, value if math.isfinite(value) else None, dtype)
+    if dtype is not torch.float16 or causes.explain(evidence).code != "overflow":
+        return None
+    for operand in evidence.operands:
+        if operand.shape is None and abs(operand.largest) > dtypes.span(dtype)[1]:
+            return floats.constant_overflow(operand.largest, dtype)
+    if evidence.op == "exp" and evidence[0].largest > EXP_FITS_FLOAT32:
+        return None
+    return floats.overflow(evidence.op, None, dtype)

@@ -1,0 +1,192 @@
+"""Follows the values that 16-bit floats lose, to the op whose result they make wrong."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import autograd
+from torchsan.checks.precision import dtypes
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.precision import losses
+from torchsan.engine.precision.births import Births
+from torchsan.engine.precision.losses import Loss
+from torchsan.engine.precision.repairs import Repairs, report_loss
+from torchsan.engine.precision.runs import Run, ends, first, largest, share_of
+from torchsan.engine.precision.twins import Twins
+from torchsan.findings import Remark
+from torchsan.findings.words import number
+
+MAY_UNDERFLOW = frozenset(
+    ["pow", "mul", "addcmul", "var", "var_mean", "exp", "_softmax", "sigmoid"]
+)
+"""A repair starts from their true results: an eps is no stand-in for a variance that vanished."""
+CHOICES = frozenset(("argmax", "argmin", "max", "min", "topk"))
+LEAST_ERROR = 0.005
+"""`1 / (1 + exp(x))` overflows in good health. Its result is off by less than this."""
+
+
+class Underflow:
+    """Small values that are kept in case a repair needs them. They are no fault."""
+
+
+FOLLOWED = Loss | Underflow
+
+
+class Output(NamedTuple):
+    actual: Tensor
+    true: Tensor
+    """From the operands' true values, in float32."""
+    inherited: Tensor
+    """Where an earlier loss makes a difference."""
+
+
+class Floats:
+    def __init__(self, monitor: Monitor, twins: Twins, births: Births) -> None:
+        self._monitor = monitor
+        self._twins = twins
+        self._births = births
+        self._repairs = Repairs(monitor)
+
+    def wants(self, run: Run) -> bool:
+        return (
+            torch.float16 in run.dtypes
+            or (torch.bfloat16 in run.dtypes and run.name in losses.CLAMPS)
+            or any(isinstance(each.loss, FOLLOWED) for each in run.carried.values())
+        )
+
+    def look(self, run: Run) -> None:
+        narrow = next((each for each in run.outputs if each.dtype in dtypes.SIXTEEN_BIT), None)
+        eps = None if narrow is None else losses.lost_eps(run, narrow.dtype)
+        repaired = self._repairs.of_running_node()
+        carries = any(isinstance(each.loss, FOLLOWED) for each in run.carried.values())
+        if not (carries or repaired or self._is_doubtful(run, eps)) or not run.is_repeatable:
+            return
+        earlier = min(run.losses(Loss), key=lambda loss: loss.is_margin, default=repaired)
+        blamed = None
+        for output in self._compare(run, carries):
+            if not output.actual.is_floating_point():
+                if earlier and run.name in CHOICES and output.inherited.any():
+                    self._judge_choice(run, output, earlier)
+            elif output.actual.dtype in dtypes.FLOATS:
+                loss = self._follow(run, output, earlier, eps, every_element=repaired is not None)
+                blamed = blamed or loss
+        self._births.blame(run, blamed)
+
+    def _is_doubtful(self, run: Run, eps: float | None) -> bool:
+        if self._monitor.scaling and autograd.in_backward():
+            return False  # A GradScaler looks for its scale by overflowing.
+        for output in run.outputs:
+            if output.dtype is torch.float16 and not all(map(math.isfinite, ends(output))):
+                return True
+            if output.dtype in dtypes.SIXTEEN_BIT and (eps or self._keeps_small_values(run)):
+                if _is_fragile(output).any():
+                    return True
+        return False
+
+    def _keeps_small_values(self, run: Run) -> bool:
+        return run.name in MAY_UNDERFLOW and self._repairs.allowed
+
+    def _compare(self, run: Run, carries: bool) -> list[Output]:
+        plain = run.again(dtypes.SIXTEEN_BIT, torch.float32)
+        true = run.again(dtypes.SIXTEEN_BIT, torch.float32, FOLLOWED) if carries else plain
+        if plain is None or true is None or len(true) != len(run.outputs):
+            return []
+        return [
+            Output(actual, wide, (wide != base) & (wide == wide))
+            for actual, wide, base in zip(run.outputs, true, plain, strict=True)
+            if actual.shape == wide.shape and actual.numel()
+        ]
+
+    def _follow(
+        self,
+        run: Run,
+        output: Output,
+        earlier: Loss | None,
+        eps: float | None,
+        *,
+        every_element: bool,
+    ) -> Loss | None:
+        """Judge one result, and pass on what it has lost. Gives the cause of a NaN or Inf in it."""
+        actual, true, inherited = output
+        monitor, dtype = self._monitor, actual.dtype
+        broken = ~actual.isfinite() & true.isfinite()
+        differs = (actual != true) & true.isfinite()
+        loss: Loss | None = None
+        if earlier and (every_element or (inherited & (broken if broken.any() else differs)).any()):
+            loss, touched = earlier, differs if every_element else inherited & differs | broken
+        elif broken.any() and dtype is torch.float16 and not (inherited & broken).any():
+            loss, touched = losses.of_nonfinite(monitor, run, *first(broken, true), dtype), broken
+        elif eps and dtype in dtypes.SIXTEEN_BIT:
+            loss, touched = losses.of_eps(monitor, run, eps, dtype), differs
+        else:
+            touched = differs & (inherited | self._keeps_small_values(run))
+        if earlier and self._is_saturated(run, output, earlier):
+            return None
+        if loss is None:
+            self._twins.attach(actual, true, touched & _is_small(actual), Underflow())
+            return None
+
+        wrong = touched & _is_far_off(actual, true) if not loss.is_margin else torch.tensor(False)
+        if self._repairs.allowed:
+            fits = true.to(dtype).isfinite()
+            if every_element or wrong.any() or (broken & fits).any():
+                self._repairs.make(loss, actual, true, touched)
+            lost = touched & _is_fragile(actual) & (actual != true)
+            self._repairs.carried(loss, actual, self._twins.attach(actual, true, lost, loss))
+        elif wrong.any():
+            exact, got = first(wrong, true, actual)
+            self._report_hidden(run, loss, f"{number(got)} in place of {number(exact)}", wrong)
+        else:  # From a NaN on, its trail does the following.
+            self._twins.attach(actual, true, touched & _is_fragile(actual) & ~actual.isnan(), loss)
+        return loss if broken.any() else None
+
+    def _is_saturated(self, run: Run, output: Output, loss: Loss) -> bool:
+        """Whether the program itself replaces the Inf. It knows, so that is only a note."""
+        at_limit = dtypes.span(output.actual.dtype)[1] / 2
+        replaces = run.name == "nan_to_num" or (
+            run.name in losses.CLAMPS
+            and not loss.is_margin
+            and output.actual.isfinite().all()
+            and largest(output.actual) > at_limit
+        )
+        if replaces and not loss.is_margin:
+            place = self._monitor.sites.here().location
+            remark = Remark("note", f"the program replaces the inf with `{run.name}`, at", place)
+            report_loss(self._monitor, loss, severity="note", remarks=(remark,))
+        return bool(replaces)
+
+    def _judge_choice(self, run: Run, output: Output, loss: Loss) -> None:
+        if loss.is_margin:
+            return
+        if self._repairs.allowed:
+            self._repairs.make(loss, *output)
+        else:
+            right, got = first(output.inherited, output.true, output.actual)
+            self._report_hidden(run, loss, f"index {got} in place of {right}", output.inherited)
+
+    def _report_hidden(self, run: Run, loss: Loss, result: str, wrong: Tensor) -> None:
+        count = share_of(wrong, "are wrong")
+        text = f"the inf is hidden: `{run.name}` gives {result}{f' ({count})' if count else ''}, at"
+        remark = Remark("damage", text, self._monitor.sites.here().location)
+        fault = dataclasses.replace(loss.fault, remarks=(remark,))
+        self._monitor.report(fault, loss.site, op=loss.op, phase=loss.phase)
+
+
+def _is_small(values: Tensor) -> Tensor:
+    return values.abs() < torch.finfo(values.dtype).smallest_normal
+
+
+def _is_fragile(values: Tensor) -> Tensor:
+    """Where rounding can have changed the kind of a value, and not only its last digits."""
+    return ~values.isfinite() | _is_small(values) | (values.abs() == 1)
+
+
+def _is_far_off(actual: Tensor, true: Tensor) -> Tensor:
+    error = (actual - true).abs()
+    floor = max(LEAST_ERROR, largest(true) / 100)
+    return actual.isfinite() & (error > true.abs() / 4) & (error > floor)

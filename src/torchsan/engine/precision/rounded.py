@@ -1,0 +1,166 @@
+"""Ids, times and positions that a float dtype rounds, followed to an op that needs their last digits.
+
+As a feature or a weight, a rounded integer is ordinary rounding, and is not reported.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.precision import dtypes, integers
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.precision.losses import Loss
+from torchsan.engine.precision.runs import Run, ends, first, largest, share_of
+from torchsan.engine.precision.suspects import Suspects
+from torchsan.engine.precision.twins import Twins
+from torchsan.engine.precision.wraps import CASTS, COMPARISONS, WIDENED, cast_dtypes
+
+NARROW = dtypes.SIXTEEN_BIT | {torch.float32}
+LARGE_INTEGERS = frozenset((torch.int16, torch.int32, torch.int64))
+PROMOTERS = frozenset(["cat", "stack", "mul", "div", "add", "sub"])
+"""They convert an integer operand themselves."""
+ARITHMETIC = frozenset(["mul", "div", "add", "sub", "rsub", "neg", "mm", "bmm"])
+KEEPS_INTEGERS = frozenset(("round", "floor", "trunc", "ceil"))
+PERIODIC = frozenset(("sin", "cos", "polar", "remainder", "fmod"))
+TELLS_APART = frozenset(("_unique2", "unique_consecutive", "isin"))
+MOST_HOPS = 4
+VISIBLE_ERROR = 0.1
+
+
+class Rounded(NamedTuple):
+    loss: Loss
+    merges: bool
+    """Whether integers that differed became equal."""
+    hops: int = 0
+    """The arithmetic ops since."""
+
+
+class RoundedIntegers:
+    def __init__(self, monitor: Monitor, twins: Twins, suspects: Suspects) -> None:
+        self._monitor = monitor
+        self._twins = twins
+        self._suspects = suspects
+        monitor.hooks.value_leaves.append(self._value_leaves)
+
+    def wants(self, run: Run) -> bool:
+        if run.carried:
+            return bool(run.losses(Rounded))
+        if run.name in CASTS:
+            source, target = cast_dtypes(run)
+            if source is torch.float32 and target is torch.int64:
+                return self._made_by(run.operands[-1], "lift_fresh")
+            if source is torch.float32 and target in dtypes.SIXTEEN_BIT:
+                return self._made_by(run.operands[-1], "arange")
+            return target in NARROW and (source in LARGE_INTEGERS or source is torch.float64)
+        if run.name == "arange":
+            return bool(run.dtypes & NARROW)
+        return run.name in PROMOTERS and bool(run.dtypes & LARGE_INTEGERS and run.dtypes & NARROW)
+
+    def look(self, run: Run) -> None:
+        if len(run.outputs) == 0:
+            return
+        actual = run.outputs[0]
+        if earlier := run.losses(Rounded):
+            self._follow(run, actual, earlier[0])
+        elif actual.dtype is torch.int64:
+            self._check_arrival(run, run.operands[-1])
+        elif actual.dtype in NARROW and not run.plan.is_foreach:
+            self._check(run, actual)
+
+    def _made_by(self, tensor: Tensor, op: str) -> bool:
+        return all(f".{op}." in maker.op for maker in self._monitor.origins.makers(tensor))
+
+    def _check(self, run: Run, actual: Tensor) -> None:
+        dtype = actual.dtype
+        end = dtypes.whole_numbers_end(dtype)
+        sources = [each for each in run.operands if each.dtype in WIDENED - {dtype}]
+        if all(max(map(abs, ends(each))) <= end for each in sources or [actual]):
+            return
+        outputs = run.again(WIDENED, torch.float64)
+        if not outputs:
+            return
+        for source in sources or outputs:
+            exact, held = source.double(), source.to(dtype)
+            changed = (held != exact) & (exact.abs() > end) & held.isfinite()
+            if changed.any():
+                fault = integers.rounded(*first(changed, exact, held), dtype)
+                fault = dataclasses.replace(fault, label=share_of(changed, "are rounded"))
+                merges = len(held.unique()) < len(exact.unique())
+                loss = Loss.here(self._monitor, run, fault)
+                if merges and (not sources or self._made_by(source, "arange")):
+                    self._suspects.accuse(loss)
+                self._carry(actual, outputs[0], Rounded(loss, merges, run.name in ARITHMETIC))
+                return
+
+    def _check_arrival(self, run: Run, source: Tensor) -> None:
+        """`torch.Tensor(ids)` rounds before any op runs. The cast back to integers gives it away."""
+        # Numbers that were typed in are round, in one base or the other.
+        beyond = source.abs() > dtypes.whole_numbers_end(source.dtype)
+        beyond &= source.isfinite() & (source % 1000 != 0) & (source.frexp().mantissa.abs() != 0.5)
+        if beyond.sum() > 2:
+            fault = integers.rounded(None, *first(beyond, source), source.dtype)
+            maker = self._monitor.origins.makers(source)[-1]
+            loss = Loss(fault, maker.site, maker.op, "input")
+            self._suspects.accuse(loss, "the rounded value is cast to an integer")
+
+    def _follow(self, run: Run, actual: Tensor, earlier: Rounded) -> None:
+        name, loss = run.name, earlier.loss
+        if name in TELLS_APART:
+            if earlier.merges:
+                self._suspects.accuse(loss, "values that differed are taken for the same")
+            return
+        passes_on = bool(run.plan.moved) or name in KEEPS_INTEGERS
+        if not (passes_on or name in ARITHMETIC | PERIODIC | COMPARISONS):
+            return
+        outputs = run.again(WIDENED, torch.float64, Rounded)
+        if not outputs or outputs[0].shape != actual.shape:
+            return
+        exact = outputs[0]
+        if damage := _damage(run, actual, exact, earlier):
+            self._suspects.accuse(loss, damage)
+        elif name not in PERIODIC and earlier.hops < MOST_HOPS:
+            self._carry(actual, exact, earlier._replace(hops=earlier.hops + (not passes_on)))
+
+    def _carry(self, actual: Tensor, exact: Tensor, rounded: Rounded) -> None:
+        if actual.dtype in dtypes.FLOATS and all(map(math.isfinite, ends(actual))):
+            self._twins.attach(actual, exact, actual != exact, rounded)
+
+    def _value_leaves(self, tensor: Tensor, words: str) -> None:
+        carried = self._twins.carried_by(tensor) if self._twins.alive else None
+        if carried and isinstance(rounded := carried.loss, Rounded) and not rounded.hops:
+            if rounded.merges and tensor.dtype is torch.float32:
+                self._suspects.accuse(rounded.loss, f"values that differed are equal in {words}")
+
+
+def _damage(run: Run, actual: Tensor, exact: Tensor, earlier: Rounded) -> str | None:
+    """How the op's result shows that the lost digits mattered."""
+    name = run.name
+    among_themselves = len(run.carried) > 1
+    if name in COMPARISONS:
+        tells_apart = name in ("eq", "ne") or among_themselves
+        wrong = (actual != exact) & (tells_apart and not earlier.hops)
+    elif actual.dtype in dtypes.INTEGERS:
+        wrong = (actual != exact.trunc()) & (not earlier.hops)
+    elif name in PERIODIC:
+        wrong = (actual - exact).abs() > VISIBLE_ERROR * max(1, largest(exact.abs()))
+    elif name == "sub":
+        wrong = (actual - exact).abs() > VISIBLE_ERROR * largest(exact)
+        wrong |= (actual == 0) & (exact != 0) & (among_themselves and not earlier.hops)
+    else:
+        return None
+    if not wrong.any():
+        return None
+    true, got = first(wrong, exact, actual)
+    subject = "the cast back" if name in CASTS else f"`{name}`"
+    return f"{subject} gives {_shown(got)} in place of {_shown(true)}"
+
+
+def _shown(value: complex) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value) if isinstance(value, int) else f"{value:.3g}"

@@ -1,0 +1,176 @@
+"""Addends that are too small for what they are added to, and get lost step after step."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.precision import dtypes, rounding
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.plans import tensors_in
+from torchsan.engine.precision.runs import Run, first, largest
+from torchsan.engine.sites import Site
+from torchsan.findings import Phase
+
+UPDATES = frozenset(
+    ["add", "sub", "lerp", "addcmul", "addcdiv", "_fused_adam", "_fused_adamw", "_fused_sgd"]
+)
+PASSES_ON = frozenset(("mul", "copy"))
+"""The other steps of a moving average."""
+SCATTERS = frozenset(("index_add", "scatter_add", "index_put", "scatter_reduce"))
+
+LEAST_STEPS = 16
+JUDGED_EVERY = 1000
+"""Updates are judged late, because a warm-up loses its first ones in good health."""
+SUM_SHARE = 0.2
+UPDATE_SHARE = 0.6
+MOST_TALLIES = 4096
+
+
+@dataclass(eq=False)
+class Tally:
+    """All that one line has added to its own earlier results."""
+
+    site: Site
+    op: str
+    phase: Phase
+    dtype: torch.dtype
+    kind: rounding.Accumulator = "sum"
+    steps: int = 0
+    added: float = 0
+    lost: float = 0
+    example: tuple[float, float] = (0, 0)
+    reported: bool = False
+
+
+class Link(NamedTuple):
+    """On a storage: the line that last added to it, and how often in a row."""
+
+    site: Site
+    steps: int
+
+
+class RunningSums:
+    def __init__(self, monitor: Monitor, mark: str) -> None:
+        self._monitor = monitor
+        self._mark = mark
+        self._tallies: dict[Site, Tally] = {}
+        monitor.hooks.finish.append(self._finish)
+
+    def wants(self, run: Run) -> bool:
+        if not run.dtypes & dtypes.SIXTEEN_BIT:
+            is_counter = run.name == "add" and all(not each.dim() for each in run.operands)
+            return is_counter and torch.float32 in run.dtypes and self._monitor.phase() == "forward"
+        if self._monitor.thread.in_optimizer:
+            # Its moments lose addends too, and forget them by design.
+            return run.name in UPDATES and run.operands[0].requires_grad
+        return run.name in UPDATES or (run.name in PASSES_ON and any(map(self._link, run.operands)))
+
+    def look(self, run: Run) -> None:
+        if run.name in PASSES_ON:
+            if run.name == "copy" or len(run.operands) == 1:
+                for source, output in zip(run.operands[-1:], run.outputs, strict=False):
+                    setattr(output.untyped_storage(), self._mark, self._link(source))
+            return
+        site = self._monitor.sites.live()
+        totals = list(tensors_in(run.bound["self"]))
+        if len(run.operands) == 2 and not run.written and self._steps(run.operands[1], site):
+            totals = run.operands[1:] if run.name == "add" else totals
+        steps = [self._steps(total, site) + 1 for total in totals]
+        for output, count in zip(run.outputs, steps, strict=False):
+            setattr(output.untyped_storage(), self._mark, Link(site, count))
+        if max(steps, default=0) > 1 and (tally := self._tally(run, site)) and not tally.reported:
+            self._count(run, tally, totals, max(steps))
+
+    def _link(self, tensor: Tensor) -> Link | None:
+        if tensor.layout is not torch.strided:
+            return None
+        return getattr(tensor.untyped_storage(), self._mark, None)
+
+    def _steps(self, total: Tensor, site: Site) -> int:
+        link = self._link(total)
+        return link.steps if link and link.site is site else 0
+
+    def _tally(self, run: Run, site: Site) -> Tally | None:
+        if site not in self._tallies and len(self._tallies) < MOST_TALLIES:
+            dtype = run.outputs[0].dtype
+            self._tallies[site] = Tally(site, run.plan.label, self._monitor.phase(), dtype)
+        return self._tallies.get(site)
+
+    def _count(self, run: Run, tally: Tally, totals: list[Tensor], steps: int) -> None:
+        wide = torch.float64 if tally.dtype is torch.float32 else torch.float32
+        exact = run.again(dtypes.FLOATS, wide) or []
+        for total, actual, true in zip(totals, run.outputs, exact, strict=False):
+            before = run.before(total)
+            if before.shape != actual.shape or actual.dtype is not tally.dtype:
+                continue
+            addend = true - before
+            lost = addend.abs() * (actual == before)
+            added, lost_now = addend.abs().sum().item(), lost.sum().item()
+            if not math.isfinite(added):
+                continue
+            tally.added += added
+            tally.lost += lost_now
+            if total.requires_grad and total.is_leaf:
+                tally.kind = "weights"
+            elif tally.kind == "sum" and (addend * before < 0).any():
+                tally.kind = "state"
+            if lost_now and (tally.steps < steps or not tally.example[1]):
+                tally.example = tuple(first(lost == lost.max(), before, addend))
+        is_new_step, tally.steps = steps > tally.steps, max(steps, tally.steps)
+        if tally.kind == "sum" or (is_new_step and steps % JUDGED_EVERY == 0):
+            self._judge(tally)
+
+    def _judge(self, tally: Tally) -> None:
+        share = tally.lost / tally.added if tally.added else 0
+        limit = SUM_SHARE if tally.kind == "sum" else UPDATE_SHARE
+        if tally.reported or tally.steps < LEAST_STEPS or share < limit:
+            return
+        tally.reported = True
+        fault = rounding.lost_update(tally.kind, share, tally.steps, *tally.example, tally.dtype)
+        if tally.kind == "weights" and self._loss_falls():
+            fault = dataclasses.replace(fault, severity="note")
+        self._monitor.report(fault, tally.site, op=tally.op, phase=tally.phase)
+
+    def _loss_falls(self) -> bool:
+        """If so, the updates that remain are enough to learn from."""
+        losses = [row["loss"] for row in self._monitor.session.history if row["loss"] is not None]
+        if (part := len(losses) // 4) == 0:
+            return False
+        early, late = statistics.fmean(losses[:part]), statistics.fmean(losses[-part:])
+        return early - late > abs(early) / 10
+
+    def _finish(self, ending: BaseException | None) -> None:
+        for tally in self._tallies.values():
+            self._judge(tally)
+
+
+class ScatteredSums:
+    """Ops that add many values to one element, and round after each."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def wants(self, run: Run) -> bool:
+        return (
+            run.name in SCATTERS
+            and run.operands[0].dtype in dtypes.SIXTEEN_BIT
+            and (run.name != "index_put" or bool(run.bound.get("accumulate")))
+        )
+
+    def look(self, run: Run) -> None:
+        for actual, true in zip(
+            run.outputs, run.again(dtypes.SIXTEEN_BIT, torch.float32) or (), strict=False
+        ):
+            # Addends that cancel leave an error that is large only beside their small sum.
+            floor = max(largest(true), 16 * largest(run.operands[-1]))
+            stalled = actual.isfinite() & ((actual - true).abs() > SUM_SHARE * floor)
+            if stalled.any():
+                fault = rounding.stalled_sum(run.name, *first(stalled, true, actual), actual.dtype)
+                self._monitor.report(fault, op=run.plan.label)

@@ -1,0 +1,59 @@
+"""Lost integers that may have been meant. Their verdict waits for what the program does next."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.precision.losses import Loss
+from torchsan.engine.sites import Site
+from torchsan.findings import Remark
+
+
+@dataclass
+class _Suspect:
+    loss: Loss
+    remarks: tuple[Remark, ...]
+
+
+def _line(site: Site) -> object:
+    return site.location and (site.location.file, site.location.line)
+
+
+class Suspects:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._waiting: dict[object, _Suspect] = {}
+        self._cleared: set[object] = set()
+        monitor.hooks.after_update.append(lambda optimizer: self._report())
+        monitor.hooks.finish.append(lambda ending: self._report())
+
+    def is_cleared(self, site: Site) -> bool:
+        return _line(site) in self._cleared
+
+    def clear(self, loss: Loss) -> None:
+        """The program has shown that it means what this line does."""
+        self._cleared.add(_line(loss.site))
+        self._waiting.pop(_line(loss.site), None)
+
+    def accuse(self, loss: Loss, damage: str | None = None) -> None:
+        """The running op depends on what was lost. With no `damage` to show, that is a note."""
+        line = _line(loss.site)
+        known = self._waiting.get(line)
+        if line in self._cleared or (known and known.loss.fault.severity == "warning"):
+            return
+        _ = loss.site.module  # The modules may be gone by the time that it is reported.
+        if damage is None:
+            fault = dataclasses.replace(loss.fault, severity="note")
+            self._waiting[line] = _Suspect(dataclasses.replace(loss, fault=fault), ())
+        else:
+            remark = Remark("damage", f"{damage}, at", self._monitor.sites.here().location)
+            self._waiting[line] = _Suspect(loss, (remark,))
+
+    def _report(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        for suspect in waiting.values():
+            loss = suspect.loss
+            fault = dataclasses.replace(loss.fault, remarks=suspect.remarks)
+            self._monitor.report(fault, loss.site, op=loss.op, phase=loss.phase)

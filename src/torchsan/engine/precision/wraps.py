@@ -1,0 +1,217 @@
+"""Integers that leave their dtype's range, followed until the program shows what it wants of them.
+
+A wrap is meant if its bits go on into a mask, a shift or a remainder, or if a later op undoes it.
+It is a fault if the value is used as a number.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.precision import dtypes, integers
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.precision.births import Births
+from torchsan.engine.precision.losses import CLAMPS, Loss
+from torchsan.engine.precision.runs import SELECTORS, Run, ends, first, share_of
+from torchsan.engine.precision.suspects import Suspects
+from torchsan.engine.precision.twins import Twins
+
+CASTS = frozenset(("_to_copy", "copy"))
+PRODUCTS = frozenset(["mul", "pow", "prod", "cumprod"])
+"""The only ops that are checked in int64, where a sum takes a hash to overflow."""
+SUMS = frozenset(
+    [
+        "add",
+        "sub",
+        "rsub",
+        "neg",
+        "sum",
+        "cumsum",
+        "mm",
+        "bmm",
+        "addmm",
+        "mv",
+        "dot",
+        "index_add",
+        "scatter_add",
+        "arange",
+    ]
+)
+COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
+FOLLOWED = CASTS | PRODUCTS | SUMS | CLAMPS | COMPARISONS | {"abs"}
+READS_NO_VALUES = frozenset(
+    ["full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones", "fill", "zero"]
+)
+WIDENED = dtypes.INTEGERS | dtypes.FLOATS
+MOST_HOPS = 8
+"""So far a wrapped value is followed among floats, in case it ends as a NaN."""
+
+
+class Wrapped(NamedTuple):
+    loss: Loss
+
+
+class Tainted(NamedTuple):
+    """Floats that were computed from wrapped integers."""
+
+    loss: Loss
+    hops: int
+
+
+class Wraps:
+    def __init__(self, monitor: Monitor, twins: Twins, suspects: Suspects, births: Births) -> None:
+        self._monitor = monitor
+        self._twins = twins
+        self._suspects = suspects
+        self._births = births
+        monitor.hooks.value_leaves.append(self._value_leaves)
+
+    def wants(self, run: Run) -> bool:
+        if run.carried and (run.losses(Wrapped) or run.losses(Tainted)):
+            return True
+        if run.name in CASTS:
+            source, target = cast_dtypes(run)
+            return target in dtypes.INTEGERS and source in WIDENED and not _holds(target, source)
+        if not run.dtypes or not run.dtypes <= dtypes.INTEGERS | {torch.bool}:
+            return False
+        return run.name in PRODUCTS or (
+            run.name in SUMS and not run.dtypes <= {torch.int64, torch.bool}
+        )
+
+    def look(self, run: Run) -> None:
+        if wrapped := run.losses(Wrapped):
+            self._follow(run, wrapped[0].loss)
+        elif tainted := run.losses(Tainted):
+            self._taint(run, *tainted[0])
+        elif len(run.outputs) == 1 and run.outputs[0].dtype in dtypes.INTEGERS:
+            self._check(run, run.outputs[0])
+
+    def _check(self, run: Run, actual: Tensor) -> None:
+        is_cast = run.name in CASTS
+        outputs = [_source(run)] if is_cast else run.again(WIDENED, torch.float64)
+        if not outputs or outputs[0].numel() == 0:
+            return
+        low, high = dtypes.span(actual.dtype)
+        least, most = ends(outputs[0])
+        if low - 1 < least and most < high + 1:
+            return
+        exact = outputs[0].to(actual.device, torch.float64).trunc().expand_as(actual)
+        wrong = _differs(actual, exact)
+        if not wrong.any() or self._suspects.is_cleared(self._monitor.sites.here()):
+            return
+        true, got = first(wrong, exact, actual)
+        if is_cast:
+            from_float = _source(run).is_floating_point()
+            fault = integers.cast_out_of_range(true, got, actual.dtype, from_float=from_float)
+        else:
+            fault = integers.wraparound(run.name, true, got, actual.dtype)
+        fault = dataclasses.replace(fault, label=share_of(wrong, "do not fit"))
+        loss = Loss.here(self._monitor, run, fault)
+        if self._looks_meant(run, loss):
+            loss.fault = dataclasses.replace(fault, severity="note")
+        self._twins.attach(actual, exact.nan_to_num(math.inf), wrong, Wrapped(loss))
+
+    def _looks_meant(self, run: Run, loss: Loss) -> bool:
+        if any(each.is_floating_point() for each in run.operands):
+            return False
+        made_by = {
+            maker.op.split(".")[1].removesuffix("_")
+            for operand in run.operands
+            for maker in self._monitor.origins.makers(operand)
+            if maker.op
+        }
+        if run.name in CASTS:
+            source, target = cast_dtypes(run)
+            if source.itemsize == target.itemsize:
+                return True  # The same bits, read with or without a sign.
+        return (
+            integers.reads_as_modular(loss.site.location)
+            or bool(made_by & integers.MODULAR_OPS - {"remainder", "fmod"})
+            or integers.scrambles(_multipliers(run), again=False)
+        )
+
+    def _follow(self, run: Run, loss: Loss) -> None:
+        if run.name in READS_NO_VALUES:
+            return
+        # Nothing can be done with a cast nan or inf but to find it by its range.
+        finds_it = run.name in COMPARISONS and not math.isfinite(loss.fault.details["value"])
+        if (
+            run.name in integers.MODULAR_OPS
+            or finds_it
+            or integers.scrambles(_multipliers(run), again=True)
+        ):
+            for each in run.losses(Wrapped):
+                self._suspects.clear(each.loss)
+            return
+        selects = any(
+            id(each) in run.carried for name in SELECTORS for each in _as_list(run.bound.get(name))
+        )
+        followed = (run.name in FOLLOWED or run.plan.moved) and run.outputs and not selects
+        outputs = run.again(WIDENED, torch.float64, Wrapped) if followed else None
+        if outputs and outputs[0].shape == run.outputs[0].shape:
+            actual, exact = run.outputs[0], outputs[0].double()
+            if actual.dtype in dtypes.INTEGERS | {torch.bool}:
+                wrong = _differs(actual, exact)
+                if not wrong.any():
+                    if run.name in SUMS | CASTS:
+                        self._suspects.clear(loss)
+                    return
+                if actual.dtype is not torch.bool:
+                    self._twins.attach(actual, exact, wrong, Wrapped(loss))
+                    return
+        use = "a cast to float" if run.name in CASTS else f"`{run.name.strip('_')}`"
+        self._suspects.accuse(loss, f"the wrong value goes into {use}")
+        self._taint(run, loss, 0)
+
+    def _taint(self, run: Run, loss: Loss, hops: int) -> None:
+        if loss.fault.severity == "note" or self._suspects.is_cleared(loss.site):
+            return
+        self._births.blame(run, loss)
+        for output in run.outputs if hops < MOST_HOPS else ():
+            if output.dtype in dtypes.FLOATS:
+                self._twins.attach(output, output, output.isfinite(), Tainted(loss, hops + 1))
+
+    def _value_leaves(self, tensor: Tensor, words: str) -> None:
+        carried = self._twins.carried_by(tensor) if self._twins.alive else None
+        if carried and isinstance(carried.loss, Wrapped):
+            self._suspects.accuse(carried.loss.loss, f"the wrong value reaches {words}")
+
+
+def _source(run: Run) -> Tensor:
+    return run.bound["src" if run.name == "copy" else "self"]
+
+
+def cast_dtypes(run: Run) -> tuple[torch.dtype, torch.dtype]:
+    """What a cast or a copy converts from, and to."""
+    source, own = _source(run), run.bound["self"]
+    if run.plan.is_foreach:
+        return source[0].dtype, source[0].dtype
+    return source.dtype, run.bound.get("dtype") or own.dtype
+
+
+def _holds(target: torch.dtype, source: torch.dtype) -> bool:
+    (low, high), (least, most) = dtypes.span(target), dtypes.span(source)
+    return not source.is_floating_point and low <= least and most <= high
+
+
+def _differs(actual: Tensor, exact: Tensor) -> Tensor:
+    """float64 rounds the largest integers, but by far less than a wrap moves them."""
+    return ~torch.isclose(actual.double(), exact, rtol=1e-12, atol=0.5)
+
+
+def _multipliers(run: Run) -> list[int]:
+    if run.name != "mul":
+        return []
+    factors = [run.bound["self"], run.bound["other"]]
+    scalars = [run.before(f).item() for f in factors if isinstance(f, Tensor) and not f.dim()]
+    is_scaling = len(scalars) == 1 and any(isinstance(f, Tensor) and f.dim() for f in factors)
+    return [f for f in (scalars if is_scaling else factors) if isinstance(f, int)]
+
+
+def _as_list(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
