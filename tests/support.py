@@ -71,3 +71,14 @@ def mark(place):
     """The comment at the end of a blamed line, such as `culprit` or `origin`."""
     line = place["source"] if isinstance(place, dict) else linecache.getline(place.file, place.line)
     return line.partition("# ")[2].strip()
+
+
+def trained(parameters, loss, steps=1, lr=0.1):
+    """Take some SGD steps on `loss()`."""
+    import torch
+
+    optimizer = torch.optim.SGD(parameters, lr=lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()

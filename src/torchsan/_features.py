@@ -5,7 +5,13 @@ from __future__ import annotations
 import importlib
 import importlib.util
 
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
 from torchsan.engine.session import Session
+
+if TYPE_CHECKING:
+    from torchsan.engine.monitor import Monitor
 
 FEATURES = {
     "engine.overrides": "the index checks",
@@ -14,11 +20,12 @@ FEATURES = {
     "engine.handover": "errors and origins from worker processes",
     "engine.blind_spots": "the notice of compiled and scripted code",
     "engine.damage": "the NaN and Inf checks",
+    "engine.updates": "the check of the loss and the gradients",
     "engine.kernels": "the checks for missing kernels",
     "engine.precision": "the precision checks",
     "integrations.graphs": "the graph checks",
     "integrations.distributed": "the checks across ranks",
-    "engine.batches": "the batch and rows of a finding",
+    "engine.loaders": "the batch and rows of a finding",
     "repro": "reproducers",
     "engine.mode": "the check of each op",
     "engine.watch": "level watch",
@@ -26,12 +33,16 @@ FEATURES = {
 
 
 def equip(session: Session) -> None:
-    """Install every feature. One that does not fit this torch is left out, and the report says so."""
     from torchsan.engine.monitor import Monitor
 
-    session.monitor = monitor = Monitor(session)
-    for module, feature in FEATURES.items():
+    session.monitor = Monitor(session)
+    install(session.monitor)
+
+
+def install(monitor: Monitor, modules: Iterable[str] = FEATURES) -> None:
+    """A feature that does not fit this torch is left out, and the report says so."""
+    for module in modules:
         if importlib.util.find_spec(f"torchsan.{module}") is None:
             continue
-        with session.contained(feature):
+        with monitor.session.contained(FEATURES[module]):
             importlib.import_module(f"torchsan.{module}").install(monitor)

@@ -19,6 +19,19 @@ COMPOSITE = "CompositeImplicitAutograd"
 
 without_modes = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
 without_torch_function = torch._C.DisableTorchFunction
+set_grad_enabled = torch._C._set_grad_enabled
+
+
+@contextlib.contextmanager
+def with_modes() -> Iterator[None]:
+    """Undo `without_modes` and `without_torch_function`, to run code of the program's."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
+        torch._C._EnableTorchFunction(),  # type: ignore[attr-defined]
+    ):
+        yield
 
 
 class BottomMode(TorchDispatchMode):
@@ -129,8 +142,11 @@ def norms(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
-def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+def clone_all(tensors: list[Tensor]) -> list[Tensor]:
+    copies = [torch.empty_like(tensor) for tensor in tensors]
+    if copies:
+        torch._foreach_copy_(copies, tensors)
+    return copies
 
 
 def backend_keys() -> list[str]:

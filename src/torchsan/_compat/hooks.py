@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import sys
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -34,10 +37,35 @@ def loader_iterator() -> Any:
     return torch.utils.data.dataloader._BaseDataLoaderIter
 
 
-def scaler_found_inf(scaler: Any, optimizer: Any) -> list[torch.Tensor]:
-    """After `scaler.step`: for each device, whether the step was skipped."""
-    state = scaler._per_optimizer_states.get(id(optimizer), {})
-    return list(state.get("found_inf_per_device", {}).values())
+def loader_state(iterator: Any) -> tuple[object, int]:
+    """The dataset, and how many batches have been handed out in this epoch."""
+    return iterator._dataset, iterator._num_yielded
+
+
+@contextlib.contextmanager
+def around_modules(call: Callable[..., Any]) -> Iterator[None]:
+    """Send module calls to `call(module, ...)`, by the slot that `Module.compile` fills.
+
+    Dynamo goes straight to `forward`, so it neither traces this nor guards on it.
+    """
+    original, torch.nn.Module._compiled_call_impl = torch.nn.Module._compiled_call_impl, call
+    try:
+        yield
+    finally:
+        torch.nn.Module._compiled_call_impl = original
+
+
+plain_call = operator.attrgetter("_call_impl")
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def device_generators() -> tuple[torch.Generator, ...]:
+    """The generator of the current CUDA device, once the program has begun to use it."""
+    generators = torch.cuda.default_generators
+    return (generators[torch.cuda.current_device()],) if generators else ()
 
 
 def scaler_scale(scaler: Any) -> torch.Tensor:

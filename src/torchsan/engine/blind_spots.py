@@ -33,11 +33,9 @@ def _patch(undo: ExitStack) -> None:
 def _compiled(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @dispatch.uncompiled
     def noticed(callback: Any) -> Any:
-        if callback is not None and (monitor := active()):
-            if monitor.runs_eagerly:
-                return None
-            if monitor.settings.level == "full":
-                monitor.session.cannot_see(COMPILED)
+        monitor = active() if callback is not None else None
+        if monitor is not None and monitor.settings.level == "full":
+            monitor.session.cannot_see(COMPILED)
         return choose(callback)
 
     return noticed

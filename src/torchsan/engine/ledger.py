@@ -97,6 +97,24 @@ class Ledger:
         if not entry.stands:
             self._changed()
 
+    def replace(self, error: SanitizerError, finding: Finding) -> None:
+        """More has been found out about an error that is on its way."""
+        entry = self._entries.pop(error.finding.cause, None) or Entry(finding, 1)
+        entry.finding = finding
+        _reword(error, finding)
+        self._entries[finding.cause] = entry
+
+    def amend_first_error(self, amend: Callable[[Finding], Finding]) -> bool:
+        """Change the first error that stands, in its exceptions too. False if there is none yet."""
+        errors = (e for e in list(self._entries.values()) if e.stands and e.finding.severity == "error")
+        if (entry := next(errors, None)) is None:
+            return False
+        entry.finding = amend(entry.finding)
+        for error in list(self._raised):
+            if error.finding.cause == entry.finding.cause:
+                _reword(error, entry.finding)
+        return True
+
     def merge(self, finding: Finding) -> None:
         """Add a child process's finding. If its error was raised here too, this verdict holds."""
         entry = self._entries.get(finding.cause)
@@ -151,6 +169,12 @@ def explained_error(finding: Finding, plain: Exception | None) -> SanitizerError
     error = error_for(finding, plain)
     error.add_note("\n" + terminal.finding_text(finding).plain)
     return error
+
+
+def _reword(error: SanitizerError, finding: Finding) -> None:
+    error.finding = finding
+    if error.__notes__:
+        error.__notes__[:1] = explained_error(finding, None).__notes__
 
 
 def sanitizer_errors(error: BaseException | None) -> list[SanitizerError]:

@@ -18,6 +18,8 @@ SUMMED = frozenset(
 """A sum finds a non-finite value fastest. In float16 it would overflow too often."""
 FLOAT8 = frozenset((torch.float8_e4m3fn, torch.float8_e5m2))
 SCANNED = SUMMED | FLOAT8 | {torch.float16}
+FEW = 12
+"""Up to so many numbers are read faster one by one than stacked."""
 _ORDERED = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -73,3 +75,12 @@ def value_at(values: Tensor, shape: torch.Size, position: tuple[int, ...]) -> An
     if values.dim() > len(shape) or any(own not in (1, size) for own, size in pairs):
         return None
     return comparable(values.expand(shape)[position]).item()
+
+
+def partial_norms(tensors: list[Tensor]) -> list[Tensor]:
+    """Few one-element tensors, unread, whose L2 norm is that of all the `tensors`."""
+    norms = dispatch.norms(tensors)
+    first = norms[0]
+    if len(norms) > FEW and all(n.dtype is first.dtype and n.device == first.device for n in norms):
+        return [torch.linalg.vector_norm(torch.stack(norms))]
+    return norms

@@ -17,9 +17,25 @@ from torchsan.engine.plans import Plan, tensors_in
 from torchsan.findings import SanitizerError
 
 LOSES_ITS_OPERAND = frozenset(
-    ["log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal", "div", "pow", "exp", "acos", "asin", "atanh", "addcdiv"]
+    [
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "sqrt",
+        "rsqrt",
+        "reciprocal",
+        "div",
+        "pow",
+        "exp",
+        "acos",
+        "asin",
+        "atanh",
+        "addcdiv",
+    ]
 )
 """In place, these are the likely culprits, so their operand is copied first."""
+INITIALISERS = frozenset("copy uniform normal fill zero set".split())
 
 
 def install(monitor: Monitor) -> None:
@@ -146,7 +162,7 @@ class _Mode(dispatch.BottomMode):
             or self._monitor.flags.defers(target)
         ):
             return None
-        is_weight = damage.is_weight(target) and plan.name not in damage.INITIALISERS
+        is_weight = damage.is_weight(target) and plan.name not in INITIALISERS
         if (is_weight or plan.name in LOSES_ITS_OPERAND) and dispatch.stored_values(
             target
         ) is target:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import dataclasses
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from torchsan._compat import autograd, dispatch
 from torchsan.checks.fault import Context, Fault
 from torchsan.engine import patches
+from torchsan.engine.batches import Batches, Rows, rows_of
 from torchsan.engine.flags import Flags
 from torchsan.engine.ignoring import EVERY_CODE, ignored_codes
 from torchsan.engine.origins import Origin, Origins
@@ -41,6 +42,20 @@ class Call:
     kwargs: dict[str, Any]
 
 
+class Verdict(NamedTuple):
+    """How an update was judged."""
+
+    optimizer: Optimizer | None
+    """None if there is no update: a GradScaler skipped it, or the program has ended."""
+    loss: float | None
+    tripped: bool
+    """The loss or a gradient is non-finite."""
+    explained: bool
+    """A finding for that has been made."""
+    routine: bool
+    """The step itself cannot bear a NaN."""
+
+
 @dataclass
 class Hooks:
     """Where features plug in. A hook that throws anything but a `SanitizerError` is contained."""
@@ -58,19 +73,29 @@ class Hooks:
     """With the loss that a GradScaler is about to scale."""
     before_backward: list[Callable[[list[Tensor], bool], None]] = field(default_factory=list)
     """With the roots, and whether the gradients go into `.grad`."""
+    after_backward: list[Callable[[], None]] = field(default_factory=list)
     before_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
     """The gradients are ready, and the optimizer is about to apply them."""
-    unseen_update: list[Callable[[Optimizer, float | None, bool], None]] = field(
-        default_factory=list
-    )
-    """The same, if ops are not being seen: with the loss, and whether a gradient is non-finite."""
+    agree: list[Callable[[bool], bool]] = field(default_factory=list)
+    """Once before each update: turns this process's verdict, True for bad, into that of all."""
+    update_judged: list[Callable[[Verdict], None]] = field(default_factory=list)
     after_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
     scaler_stepped: list[Callable[[Any, Optimizer], None]] = field(default_factory=list)
     """After `GradScaler.step`, whether it skipped the update or not."""
     value_leaves: list[Callable[[Tensor, str], None]] = field(default_factory=list)
     """A tensor's numbers go to Python, the terminal or a file; with words for how."""
+    batch_again: list[Callable[[object], Any]] = field(default_factory=list)
+    """With a loader's dataset. Gives a batch to hand out in place of the next, or NotImplemented."""
+    batch_fetched: list[Callable[[object, Any], None]] = field(default_factory=list)
+    outermost_call: list[Callable[[Any, Any, Any], None]] = field(default_factory=list)
+    """At `watch` only: a module that no other module called, and its arguments."""
+    index_used: list[Callable[[Call, Any], None]] = field(default_factory=list)
+    """A rule is about to be checked. Runs with the modes off."""
+    index_refused: list[Callable[..., bool]] = field(default_factory=list)
+    """With a broken rule's fault, `plain=` and `raises=`. True if it has reported the cause."""
     enrich: list[Callable[[Finding, Any], Finding]] = field(default_factory=list)
     """Adds to a new finding. It also gets the `evidence` that was given to `Monitor.report`."""
+    before_finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     """The session is closing, with this exception if any. Errors are recorded, not raised."""
 
@@ -80,6 +105,8 @@ class ThreadState(threading.local):
     """torchsan's own code is running, or a kernel whose arguments were checked."""
     in_optimizer = False
     in_scaler = False
+    updated = False
+    """Since the GradScaler was asked to step, the optimizer has."""
     resting = False
     """The dispatch mode is off for a stretch that needs no look at each op."""
 
@@ -113,11 +140,10 @@ class Monitor:
         self.mode: dispatch.BottomMode | None = None
         self.sees_ops = False
         self.ops_seen = 0
-        self.runs_eagerly = False
-        """Compiled regions run their Python code instead, so that each op is seen."""
         self.scaling = False
         """A GradScaler has scaled the loss, and will skip the update if a gradient overflows."""
-        self._finishing = False
+        self.batches = Batches()
+        self.is_finishing = False
 
     def share(self, install: patches.Installer) -> None:
         """Keep process-wide patches in place until the session ends. They find it by `active`."""
@@ -136,26 +162,22 @@ class Monitor:
         if self.mode is not None:
             self.mode.switch(False)
 
-    @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
+    def checking(self) -> _Checking:
         """For torchsan's own tensor work: unseen, unchecked, outside autograd, its bugs contained."""
-        was, self.thread.in_check = self.thread.in_check, True
-        try:
-            with (
-                self.session.contained(),
-                dispatch.without_modes(),
-                dispatch.without_torch_function(),
-                torch.no_grad(),
-            ):
-                yield
-        finally:
-            self.thread.in_check = was
+        return _Checking(self)
 
     @dispatch.uncompiled
     def fire(self, hooks: Sequence[Callable[..., object]], *arguments: object) -> None:
-        for hook in hooks:
-            with self.checking():
-                hook(*arguments)
+        if not hooks:
+            return
+        with _Checking(self):
+            for hook in hooks:
+                try:
+                    hook(*arguments)
+                except SanitizerError:
+                    raise
+                except Exception as error:
+                    self.session.bug(error)
 
     def phase(self) -> Phase:
         if autograd.in_backward():
@@ -175,6 +197,7 @@ class Monitor:
         phase: Phase | None = None,
         step: int | None = None,
         origin: Origin | None = None,
+        rows: Rows | None = None,
         plain: Exception | None = None,
         raises: bool | None = None,
         evidence: object = None,
@@ -187,18 +210,33 @@ class Monitor:
         site = site or self.sites.here()
         if self.ignores(fault.code, site):
             return
-        ledger = self.session.ledger
         finding = self._finding(fault, site, op, phase, step, origin)
-        if not ledger.known(finding.cause, fault.severity):
+        if rows := rows or rows_of(self.batches.now(), (), ()):
+            finding = dataclasses.replace(
+                finding,
+                remarks=(rows.remark(), *finding.remarks),
+                details={
+                    **finding.details,
+                    "batch": rows.batch.number,
+                    "batch_rows": list(rows.rows),
+                },
+            )
+        if not self.session.ledger.known(finding.cause, fault.severity):
             for enrich in self.hooks.enrich:
                 with self.checking():
                     finding = enrich(finding, evidence)
+        self.submit(finding, plain=plain, raises=raises)
+
+    def submit(
+        self, finding: Finding, *, plain: Exception | None = None, raises: bool | None = None
+    ) -> None:
+        """Raise or record a finding that is complete."""
         if raises is None:
             raises = plain is not None or not self.settings.keep_going
-        if fault.severity == "error" and raises and not self._finishing:
-            raise ledger.error(finding, plain) from None
-        ledger.record(finding)
-        if not self.session.is_child and not self._finishing:
+        if finding.severity == "error" and raises and not self.is_finishing:
+            raise self.session.ledger.error(finding, plain) from None
+        self.session.ledger.record(finding)
+        if not self.session.is_child and not self.is_finishing:
             self.session.show()
 
     def _finding(
@@ -246,13 +284,42 @@ class Monitor:
         )
 
     def finish(self, ending: BaseException | None) -> None:
-        self._finishing = True
+        self.is_finishing = True
         self.look_away()
         with self.checking():
             self.flags.read()
         if isinstance(ending, Exception) and not isinstance(ending, SanitizerError):
             self.fire(self.hooks.program_failed, ending)
+        self.fire(self.hooks.before_finish, ending)
         self.fire(self.hooks.finish, ending)
+
+
+class _Checking:
+    """A class, as a generator would cost `watch` a few percent on a small model."""
+
+    __slots__ = ("_before", "_guards", "_monitor")
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def __enter__(self) -> None:
+        thread = self._monitor.thread
+        self._before = thread.in_check, torch.is_grad_enabled()
+        thread.in_check = True
+        dispatch.set_grad_enabled(False)
+        self._guards = dispatch.without_modes(), dispatch.without_torch_function()
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        for guard in reversed(self._guards):
+            guard.__exit__(None, None, None)
+        self._monitor.thread.in_check, with_grad = self._before
+        dispatch.set_grad_enabled(with_grad)
+        if isinstance(error, Exception) and not isinstance(error, SanitizerError):
+            self._monitor.session.bug(error)
+            return True
+        return False
 
 
 def _rank() -> int | None:

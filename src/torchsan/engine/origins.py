@@ -26,6 +26,10 @@ class Origin(NamedTuple):
     """With `high`, the range of the values made there. It is taken when they are mixed with others."""
     high: float | None = None
 
+    @property
+    def is_allocation(self) -> bool:
+        return "empty" in self.op
+
 
 Makers = tuple[Origin, ...]
 """The origins of a storage's values, oldest first."""
@@ -74,7 +78,7 @@ class Origins:
                 continue
             low, high = self._range(tensor)
             for maker in makers:
-                if "empty" not in maker.op:
+                if not maker.is_allocation:
                     measured = maker._replace(low=low, high=high) if maker.low is None else maker
                     mixed[maker[:2]] = _widened(mixed.pop(maker[:2], None), measured)
         return tuple(mixed.values()) if 0 < len(mixed) <= MOST_MAKERS else UNKNOWN

@@ -15,6 +15,7 @@ from torchsan._compat import dispatch
 from torchsan.checks import preconditions
 from torchsan.checks.preconditions import Precondition, Rule
 from torchsan.engine import damage, origins
+from torchsan.engine.batches import rows_of
 from torchsan.engine.flags import Flags
 from torchsan.engine.monitor import Call, Kernel, Monitor, active
 from torchsan.engine.plans import plan_for, tensors_in
@@ -79,6 +80,8 @@ def _enforce(monitor: Monitor, precondition: Precondition, call: Call) -> Call:
     """Check the call's rules, and give the call that is safe to launch."""
     monitor.session.checked[CHECKED] += not precondition.echo
     for rule in precondition.rules(*call.args, **call.kwargs):
+        for hook in () if precondition.echo else monitor.hooks.index_used:
+            hook(call, rule)
         if monitor.flags.defers(rule.subject):
             if monitor.flags.capturing(rule.subject):
                 break
@@ -129,21 +132,37 @@ class _Blame:
         self._phase: Phase = monitor.phase()
         self._step = monitor.session.step
         self._makers = monitor.origins.makers(subject)
+        self._batch = monitor.batches.now()
         self._cell = monitor.trails.cell(subject)
 
     def report(self, rule: Rule, **how: Any) -> None:
         monitor, fault = self._monitor, rule.fault()
+        for hook in monitor.hooks.index_refused:
+            if hook(fault, plain=how["plain"], raises=how["raises"]):
+                return
         value = fault.details.get("value")
         trail = self._cell.trail if self._cell else None
-        if isinstance(value, float) and not math.isfinite(value) and trail and trail.is_accident:
-            harm = f"`{plan_for(self._op).name}`, which cannot take it"
-            monitor.sinks.report(
-                damage.Harm(trail, harm, self._site), plain=how["plain"], raises=how["raises"]
-            )
+        if (
+            isinstance(value, float)
+            and not math.isfinite(value)
+            and trail
+            and trail.is_accident
+            and trail.birth.kind != "unseen"
+        ):
+            harm = damage.refused(trail, self._op, self._site)
+            monitor.sinks.report(harm, plain=how["plain"], raises=how["raises"])
             return
         origin = origins.choose(self._makers, value if isinstance(value, int | float) else None)
+        rows = rows_of(self._batch, fault.details.get("shape", ()), fault.details.get("rows", ()))
         monitor.report(
-            fault, self._site, op=self._op, phase=self._phase, step=self._step, origin=origin, **how
+            fault,
+            self._site,
+            rows=rows,
+            op=self._op,
+            phase=self._phase,
+            step=self._step,
+            origin=origin,
+            **how,
         )
 
 

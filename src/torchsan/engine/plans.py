@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,15 +40,39 @@ UNWRITTEN = frozenset(
 )
 """Their memory holds whatever was there before."""
 
+CASTS = frozenset(("_to_copy", "copy"))
+"""The movers that can overflow."""
+
 ARRIVALS = frozenset(("lift_fresh", "set"))
 """Where numbers from Python, NumPy or a file first show."""
 
 IDLE = frozenset(
-    ["_unsafe_view", "resize", "resize_as", "_efficientzerotensor", "record_stream", "is_pinned", "is_same_size", "_has_compatible_shallow_copy_type", "_nested_tensor_from_mask_left_aligned"]
+    [
+        "_unsafe_view",
+        "resize",
+        "resize_as",
+        "_efficientzerotensor",
+        "record_stream",
+        "is_pinned",
+        "is_same_size",
+        "_has_compatible_shallow_copy_type",
+        "_nested_tensor_from_mask_left_aligned",
+    ]
 )
 
 NAN_TESTS = frozenset(
-    ["isnan", "isinf", "isposinf", "isneginf", "nan_to_num", "nansum", "nanmedian", "fmax", "fmin", "_amp_foreach_non_finite_check_and_unscale"]
+    [
+        "isnan",
+        "isinf",
+        "isposinf",
+        "isneginf",
+        "nan_to_num",
+        "nansum",
+        "nanmedian",
+        "fmax",
+        "fmin",
+        "_amp_foreach_non_finite_check_and_unscale",
+    ]
 )
 COMPARISONS = frozenset(("eq", "ne"))
 """`x == x` and `x != inf` are tests too, and `isfinite` is made of them."""
@@ -57,7 +81,18 @@ CHOICES = frozenset(["argmax", "argmin", "max", "min", "topk", "sort"])
 """Their integer result hides that a NaN decided it."""
 
 ONLY_FIRST_RESULT = frozenset(
-    ["_ctc_loss", "_cudnn_ctc_loss", "mkldnn_rnn_layer", "_cudnn_rnn", "rrelu_with_noise", "log_sigmoid_forward", "_scaled_dot_product_flash_attention_for_cpu", "_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention"]
+    [
+        "_ctc_loss",
+        "_cudnn_ctc_loss",
+        "mkldnn_rnn_layer",
+        "_cudnn_rnn",
+        "rrelu_with_noise",
+        "log_sigmoid_forward",
+        "_scaled_dot_product_flash_attention_for_cpu",
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention",
+    ]
 )
 """The others are scratch space, with -inf or unwritten memory in it."""
 
@@ -119,7 +154,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
-    elif isinstance(value, dict):
+    elif isinstance(value, Mapping):
         for item in value.values():
             yield from tensors_in(item)
 

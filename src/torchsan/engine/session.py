@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torchsan.engine import patches
 from torchsan.engine.ledger import MOST_FINDINGS, Ledger, explained_error, sanitizer_errors
 from torchsan.engine.spool import Spool
-from torchsan.findings import Report, SanitizerError
+from torchsan.findings import Finding, Report, SanitizerError
 from torchsan.render import terminal
 from torchsan.settings import Settings
 
@@ -45,11 +45,16 @@ class Session:
         *,
         parent_spool: Spool | None = None,
         whole_program: bool = False,
+        is_trial: bool = False,
     ) -> None:
         """`equip` is called once torch is imported, and must be importable by a child process."""
         self.settings = settings
         self.equip = equip
         self.whole_program = whole_program
+        self.has_opening = whole_program
+        """At `watch`, the first ops of a program are checked as at `full`."""
+        self.is_trial = is_trial
+        """torchsan runs something again for itself: nothing is shown or handed on."""
         self.is_child = parent_spool is not None
         self.spool = Spool(parent_spool.folder if parent_spool else None)
         self.ledger = Ledger(self._changed)
@@ -61,13 +66,15 @@ class Session:
         self.unseen: dict[str, None] = {}
         self.history: deque[dict[str, Any]] = deque(maxlen=HISTORY_STEPS)
         self.outer: Session | None = None
+        self.on_first_error: Callable[[Finding], Finding] | None = None
+        """Adds to the first error that stands, in the root process, before it is shown."""
         self._had_bug = False
 
     def open(self) -> None:
         from torchsan.engine import children, threads
 
         self.is_open = True
-        self.outer = current()
+        self.outer = None if self.is_trial else current()
         self.undo.enter_context(self.in_this_thread())
         self.undo.enter_context(patches.shared(threads.follow))
         self.undo.enter_context(patches.shared(children.follow))
@@ -111,6 +118,7 @@ class Session:
         with self.contained():
             for report in self.spool.reports():
                 self._merge(report)
+        self._amend_first_error()
         self.spool.remove()
         late = self._late_error(ending) if raises else None
         if self.outer is not None:
@@ -146,8 +154,15 @@ class Session:
 
     def show(self, *, notes: bool = False) -> None:
         """Print the findings that have not been printed."""
-        for finding in self.ledger.unshown(notes=notes):
+        self._amend_first_error()
+        for finding in () if self.is_trial else self.ledger.unshown(notes=notes):
             terminal.show_finding(finding)
+
+    def _amend_first_error(self) -> None:
+        if self.on_first_error is not None and not self.is_child:
+            with self.contained():
+                if self.ledger.amend_first_error(self.on_first_error):
+                    self.on_first_error = None
 
     def cannot_see(self, what: str) -> None:
         self.unseen[what] = None

@@ -25,7 +25,7 @@ MOST_NODES = 1 << 17
 class Site:
     """A call stack, innermost frame first. It keeps no frame, so no tensor of the program's."""
 
-    def __init__(self, frames: Iterable[tuple[FrameType, int]]) -> None:
+    def __init__(self, frames: Iterable[tuple[FrameType, int]], caller: Site | None = None) -> None:
         self._frames: list[tuple[CodeType, int]] = []
         self._modules: list[weakref.ref[Module]] = []
         self._ignored = ignored_codes.get()
@@ -33,6 +33,9 @@ class Site:
         for frame, offset in frames:
             if frame.f_code is module_call and "self" in frame.f_locals:
                 self._modules.append(weakref.ref(frame.f_locals["self"]))
+            if caller is not None and frame.f_code is Sites.from_site.__code__:
+                self._frames += caller._frames
+                break
             if frame.f_globals.get("__name__") == "torchsan.cli.program":
                 break
             self._frames.append((frame.f_code, offset))
@@ -134,6 +137,12 @@ class Sites:
         self._module_call = autograd.module_call_code()
         self._local = threading.local()
         self._latest: _ForwardSites | None = None
+        self._caller: Site | None = None
+
+    def from_site(self, caller: Site, function: Any, args: Any, kwargs: Any) -> Any:
+        """Call `function`, and blame its ops as if it had been called at `caller`."""
+        self._caller = caller
+        return function(*args, **kwargs)
 
     def live(self) -> Site:
         """The stack as it is now."""
@@ -154,7 +163,7 @@ class Sites:
         if site is None:
             if len(self._known) >= MOST_SITES:
                 self._known.clear()
-            site = self._known[key] = Site(_frames_from(start))
+            site = self._known[key] = Site(_frames_from(start), self._caller)
         return site
 
     def here(self) -> Site:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from types import FrameType
 from typing import Any
@@ -45,8 +46,27 @@ def _patch(undo: ExitStack) -> None:
     undo.enter_context(patched(torch.amp.GradScaler, "step", _scaler_step))
 
 
-def gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [p.grad for p in parameters(optimizer) if p.grad is not None]
+def gradient_values(optimizer: Optimizer) -> list[Tensor]:
+    found = []
+    for parameter in parameters(optimizer):
+        gradient = parameter.grad
+        if gradient is not None and (
+            type(gradient) is not Tensor or gradient.layout is not torch.strided
+        ):
+            gradient = dispatch.stored_values(gradient)
+        if gradient is not None:
+            found.append(gradient)
+    return found
+
+
+@contextlib.contextmanager
+def outside_optimizer() -> Iterator[None]:
+    """For code that a hook runs in the middle of a step, and that is no part of it."""
+    running, _running.optimizer = (_running.optimizer, _running.frame_id), None
+    try:
+        yield
+    finally:
+        _running.optimizer, _running.frame_id = running
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -67,6 +87,8 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             return run_backward(roots, *args, **kwargs)
         finally:
             running_backward.remove(monitor)
+            for hook in monitor.hooks.after_backward:
+                hook()
 
     return checked_backward
 
@@ -169,7 +191,7 @@ def _scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
         monitor = None if torch.compiler.is_compiling() else active()
         if monitor is None or not scaler.is_enabled():
             return step(scaler, optimizer, *args, **kwargs)
-        monitor.thread.in_scaler = True
+        monitor.thread.in_scaler, monitor.thread.updated = True, False
         try:
             result = step(scaler, optimizer, *args, **kwargs)
         finally:

@@ -3,110 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import functools
 import math
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
 from torchsan._compat import autograd, dispatch
 from torchsan.checks.fault import Fault
-from torchsan.checks.nonfinite import causes, sources
+from torchsan.checks.nonfinite import causes
 from torchsan.checks.nonfinite.evidence import INF, NAN, NEG_INF, Evidence, Operand
-from torchsan.engine import measuring
-from torchsan.engine.plans import ARRIVALS, UNWRITTEN, Plan, covers_storage, tensors_in
+from torchsan.engine import batches, measuring
+from torchsan.engine.births import Birth, Cell, Hop, Kind, Trail, foremost
+from torchsan.engine.parentage import Event, Input, trail_of
+from torchsan.engine.plans import ARRIVALS, Plan, covers_storage, tensors_in
 from torchsan.engine.sites import Site
-from torchsan.findings import Phase
 
 if TYPE_CHECKING:
     from torchsan.engine.monitor import Monitor
 
-MOST_HOPS = 24
 LITERAL_SIZE = 16
 """A list of up to so many numbers with an Inf in it is taken for a constant, not for data."""
 
-Kind = Literal["accident", "input", "constant"]
-
-
-class Hop(NamedTuple):
-    op: str
-    site: Site
-    phase: Phase
-    holds: str
-
-
-@dataclass(eq=False)
-class Birth:
-    hop: Hop
-    kind: Kind
-    step: int
-    evidence: Evidence
-    fault: Fault | None = None
-    """The cause, where it does not follow from `evidence`."""
-    parent: Birth | None = None
-    """The deliberate Inf that this op turned into a NaN."""
-    tested: bool = False
-    """The program has looked for it, with `isnan` or the like."""
-    extras: dict[str, Any] = field(default_factory=dict)
-    """For other features. Nothing here goes to another process."""
-    serial: int = field(default_factory=itertools.count().__next__)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "extras": {}}
-
-
-@dataclass(frozen=True)
-class Trail:
-    birth: Birth
-    hops: tuple[Hop, ...]
-    computed: bool = False
-    """Whether it has been through an op that does more than move it."""
-
-    @property
-    def is_accident(self) -> bool:
-        return self.birth.kind != "constant" or self.birth.hop.holds == NAN
-
-    def through(self, hop: Hop, *, computes: bool) -> Trail:
-        last = self.hops[-1]
-        if last.site is hop.site and last[2:] == hop[2:]:
-            hops = self.hops
-        else:  # Keep both ends of a long way.
-            full = len(self.hops) >= MOST_HOPS
-            hops = (*self.hops[: MOST_HOPS // 2], *self.hops[MOST_HOPS // 2 + full :], hop)
-        return Trail(self.birth, hops, self.computed or computes)
-
-
-@dataclass(eq=False)
-class Cell:
-    """What is known of a storage. On an accelerator it is filled in when the flags are read."""
-
-    trail: Trail | None = None
-    low: float | None = None
-    high: float | None = None
-
-
-class Input(NamedTuple):
-    operand: Operand
-    trail: Trail | None = None
-    tensor: Callable[[], Tensor | None] = lambda: None
-    is_bad: bool = False
-
-
-@dataclass(frozen=True)
-class Moment:
-    """An op as it ran, without its tensors."""
-
-    plan: Plan
-    site: Site
-    phase: Phase
-    step: int
-    node: str | None
-    options: dict[str, Any]
-    in_logdet: bool
+_NUMBER_OPERANDS = frozenset(
+    "self other s value fill_value exponent scalar min max alpha weight start end".split()
+)
+_OVERWRITERS = frozenset("fill zero full_like new_full".split())
 
 
 class Trails:
@@ -114,7 +39,7 @@ class Trails:
         self.mark = mark
         self._monitor = monitor
         self.born: list[Callable[[Birth, Plan, dict[str, Any] | None], None]] = []
-        """Called with each birth and the op's arguments by name; on an accelerator, with None."""
+        """Called with each accident and the op's arguments by name; on an accelerator, with None."""
         self.explainers: list[Callable[[Birth], Fault | None]] = []
         """Asked for a birth's cause, before the `nonfinite` family is."""
         self.last_slogdet: Site | None = None
@@ -136,13 +61,14 @@ class Trails:
         explained = (explain(birth) for explain in self.explainers)
         return next(filter(None, explained), None) or birth.fault or causes.explain(birth.evidence)
 
-    def found_in(self, tensor: Tensor, user: str) -> Trail:
-        """A trail that starts here, for a NaN or Inf whose birth was not seen."""
-        result = measuring.measured("result", tensor)
-        evidence = Evidence(user, "input", (), result)
-        hop = Hop(f"torchsan.{user}", self._monitor.sites.here(), "input", evidence.bore)
-        fault = sources.was_there(hop.holds, user)
-        return Trail(Birth(hop, "input", self._monitor.session.step, evidence, fault), (hop,))
+    def start(self, values: Tensor, kind: Kind, explain: Callable[[str], Fault]) -> Trail:
+        """Start a trail here, for a NaN or Inf whose birth was not seen."""
+        evidence = Evidence("detach", "input", (), measuring.measured("result", values))
+        hop = Hop("aten.detach.default", self._monitor.sites.here(), "input", evidence.bore)
+        birth = Birth(hop, kind, self._monitor.session.step, evidence, explain(hop.holds))
+        trail = Trail(birth, (hop,))
+        self._keep(values, trail)
+        return trail
 
     def overwritten(self, values: Tensor) -> None:
         """Finite values were written to `values`."""
@@ -162,26 +88,28 @@ class Trails:
         result = measuring.measured("result", values)
         if not result.holds:
             return
-        self.any_born = True
-        inputs, tensors = [], []
-        for name, argument in _operands(plan, bound):
-            each, source = self._input(name, argument, values, before)
-            inputs.append(each)
-            tensors.append(source)
+        gathered = [self._input(*each, values, before) for each in _operands(plan, bound)]
+        inputs = [each for each, _ in gathered]
         position = count = None
         if _is_news(result, inputs):
             bad = measuring.offenders(values, result)
             position, count = measuring.first_position(bad), int(bad.sum())
-            result = dataclasses.replace(
-                result, value=measuring.value_at(values, values.shape, position)
-            )
+            value = measuring.value_at(values, values.shape, position)
+            result = dataclasses.replace(result, value=value)
             if plan.is_pointwise:
-                inputs = [
-                    _at(each, t, values, position) for each, t in zip(inputs, tensors, strict=True)
-                ]
-        is_literal = plan.name in ARRIVALS and _is_literal(values, result)
-        moment = self._moment(plan, bound)
-        trail = self._judge(moment, inputs, result, position, count, bound, is_literal)
+                inputs = [_at(each, source, values, position) for each, source in gathered]
+        event = self._event(plan, bound)(inputs, result, position, count)
+        if plan.name in ARRIVALS:
+            event = dataclasses.replace(event, is_literal=_is_literal(values, result))
+        self._keep(values, self._trail(event, bound))
+
+    def _keep(self, values: Tensor, trail: Trail) -> None:
+        self.any_born = True
+        batch = self._monitor.batches.now()
+        if trail.rows is None and trail.is_accident and batches.splits(batch, values.shape):
+            bad = ~measuring.comparable(values).isfinite()
+            rows = bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()
+            trail = trail._replace(rows=batches.rows_of(batch, values.shape, rows))
         storage = values.untyped_storage()
         rest = None if covers_storage(values) else getattr(storage, self.mark, None)
         setattr(storage, self.mark, Cell(foremost([trail, rest and rest.trail])))
@@ -189,166 +117,97 @@ class Trails:
     def _input(
         self, name: str, argument: Any, values: Tensor, before: Tensor | None
     ) -> tuple[Input, Tensor | None]:
+        """What is known of an operand, and its values as the op got them."""
         if not isinstance(argument, Tensor):
-            operand = measuring.of_number(name, argument)
-            return Input(operand, is_bad=bool(operand.holds)), None
-        cell = self.cell(argument)
-        source = dispatch.stored_values(argument)
-        if source is values and before is None:
-            trail = cell and cell.trail
-            return Input(measuring.outline(name, argument), trail, is_bad=bool(trail)), None
+            return _of_number(name, argument), None
+        cell, source = self.cell(argument), dispatch.stored_values(argument)
+        if source is not None and self._monitor.flags.defers(source):
+            self._monitor.flags.read()
+        trail = cell.trail if cell else None
         source = before if source is values else source
         if source is None:
-            return Input(measuring.outline(name, argument)), None
-        if self._monitor.flags.defers(source):
-            self._monitor.flags.read()
-        operand = measuring.measured(name, source)
-        return Input(
-            operand, cell and cell.trail, weakref.ref(argument), bool(operand.holds)
-        ), source
+            operand, is_bad = measuring.outline(name, argument), trail is not None
+        else:
+            operand = measuring.measured(name, source)
+            is_bad = bool(operand.holds)
+        made = self._monitor.origins.makers(argument)[0]
+        unwritten = made if made.is_allocation else None
+        return Input(operand, is_bad, trail, isinstance(argument, nn.Parameter), unwritten), source
 
     def follow_later(self, plan: Plan, bound: dict[str, Any], values: Tensor) -> None:
         """As `follow`, with no sync: only ranges are taken, and judged when the flags are read."""
         ends = measuring.ends(values)
         if not ends:
             return
-        moment, outline = self._moment(plan, bound), measuring.outline("result", values)
-        known = [self._input_later(name, argument) for name, argument in _operands(plan, bound)]
+        event, outline = self._event(plan, bound), measuring.outline("result", values)
+        inputs = [self._input_later(*each) for each in _operands(plan, bound)]
         storage = values.untyped_storage()
         rest = None if covers_storage(values) else getattr(storage, self.mark, None)
         cell = Cell()
         setattr(storage, self.mark, cell)
 
         def judge(numbers: list[float]) -> None:
-            low, high = numbers
-            result = dataclasses.replace(outline, low=low, high=high)
+            result = dataclasses.replace(outline, low=numbers[0], high=numbers[1])
             trail = None
             if result.holds:
                 self.any_born = True
-                trail = self._judge(
-                    moment, [each() for each in known], result, None, None, None, False
-                )
+                trail = self._trail(event([each() for each in inputs], result, None, None), None)
             cell.trail = foremost([trail, rest and rest.trail])
             if rest is None:
-                cell.low, cell.high = low, high
+                cell.low, cell.high = numbers
 
         self._monitor.flags.later(ends, judge)
 
     def _input_later(self, name: str, argument: Any) -> Callable[[], Input]:
         if not isinstance(argument, Tensor):
-            operand = measuring.of_number(name, argument)
-            return lambda: Input(operand, is_bad=bool(operand.holds))
-        outline, cell, tensor = (
-            measuring.outline(name, argument),
-            self.cell(argument),
-            weakref.ref(argument),
-        )
-        is_parameter = isinstance(argument, nn.Parameter)
+            return functools.partial(_of_number, name, argument)
+        outline, cell = measuring.outline(name, argument), self.cell(argument)
+        alive = weakref.ref(argument)
 
         def resolve() -> Input:
             if cell is not None:
                 operand = dataclasses.replace(outline, low=cell.low, high=cell.high)
-                return Input(operand, cell.trail, tensor, bool(cell.trail))
-            return Input(outline, None, tensor) if is_parameter else Input(outline)
+                return Input(operand, cell.trail is not None, cell.trail)
+            # No op of this session wrote it, so it still holds what the op got.
+            tensor = alive()
+            values = None if tensor is None else dispatch.stored_values(tensor)
+            if values is None or self.cell(values) is not None:
+                return Input(outline)
+            operand = measuring.measured(name, values)
+            return Input(operand, bool(operand.holds), None, isinstance(tensor, nn.Parameter))
 
         return resolve
 
-    def _moment(self, plan: Plan, bound: dict[str, Any]) -> Moment:
-        monitor, site = self._monitor, self._monitor.sites.here()
-        node = autograd.running_node() if autograd.in_backward() else None
-        derived = node is not None and monitor.sites.live().is_autograds_own
+    def _event(self, plan: Plan, bound: dict[str, Any]) -> Callable[..., Event]:
+        """Note the running op, without its tensors. The measurements may follow later."""
+        monitor = self._monitor
+        site, phase, step = monitor.sites.here(), monitor.phase(), monitor.session.step
+        node = autograd.running_node() if phase == "backward" else None
+        derived = None
+        if node is not None and monitor.sites.live().is_autograds_own:
+            derived = re.sub(r"\d*Backward\d*$", "", node.name())
         options = {
             name: value
             for name, value in bound.items()
-            if isinstance(value, int | float | str | list)
-            and not any(True for _ in tensors_in(value))
+            if isinstance(value, int | float | str | list) and next(tensors_in(value), None) is None
         }
-        name = re.sub(r"\d*Backward\d*$", "", node.name()) if derived else None
-        return Moment(
-            plan,
-            site,
-            monitor.phase(),
-            monitor.session.step,
-            name,
-            options,
-            site is self.last_slogdet,
-        )
+        in_logdet = self.last_slogdet is not None and self.last_slogdet.location == site.location
 
-    def _judge(
-        self,
-        moment: Moment,
-        inputs: list[Input],
-        result: Operand,
-        position: tuple[int, ...] | None,
-        count: int | None,
-        bound: dict[str, Any] | None,
-        is_literal: bool,
-    ) -> Trail:
-        plan = moment.plan
-        operands = tuple(each.operand for each in inputs)
-        evidence = Evidence(
-            plan.name, moment.phase, operands, result, position, count, moment.options, moment.node
-        )
-        hop = Hop(plan.label, moment.site, moment.phase, evidence.bore)
-
-        def born(
-            kind: Kind, fault: Fault | None = None, parent: Birth | None = None, at: Hop = hop
-        ) -> Trail:
-            birth = Birth(at, kind, moment.step, evidence, fault, parent)
-            if kind == "accident":
-                for notice in self.born:
-                    notice(birth, plan, bound)
-            return Trail(birth, (at,), computed=kind == "accident")
-
-        def untraced(each: Input) -> Trail:
-            held = min(each.operand.holds, default=hop.holds)
-            if each.operand.shape is None:
-                # `logdet` picks a constant NaN where the sign from `slogdet` is negative.
-                if held == NAN and moment.in_logdet:
-                    return born("accident", causes.NEGATIVE_DETERMINANT)
-                return born(
-                    "constant", sources.written_as_constant(held), at=hop._replace(holds=held)
-                )
-            tensor = each.tensor()
-            made = None if tensor is None else self._monitor.origins.makers(tensor)[0]
-            if made is not None and any(f".{name}." in made.op for name in UNWRITTEN):
-                at = Hop(made.op, made.site, "forward", held)
-                return born("input", sources.never_written(held, plan.name), at=at)
-            if held != NAN and (plan.moved or held == NEG_INF):
-                return born(
-                    "constant", sources.written_as_constant(held), at=hop._replace(holds=held)
-                )
-            cause = sources.in_parameter if isinstance(tensor, nn.Parameter) else sources.was_there
-            return born("input", cause(held, plan.name), at=hop._replace(phase="input", holds=held))
-
-        if plan.name in ARRIVALS:
-            if is_literal:
-                return born("constant", sources.written_as_constant(hop.holds))
-            return born(
-                "input", sources.came_in(hop.holds, plan.name), at=hop._replace(phase="input")
+        def event(inputs: list[Input], result: Operand, position: Any, count: Any) -> Event:
+            operands = tuple(each.operand for each in inputs)
+            evidence = Evidence(
+                plan.name, phase, operands, result, position, count, options, derived
             )
-        bad = [each for each in inputs if each.is_bad]
-        with_nan = [
-            each
-            for each in bad
-            if NAN in each.operand.holds
-            or (each.trail and each.trail.hops[-1].holds == NAN and each.operand.low is None)
-        ]
-        trail = foremost([each.trail or untraced(each) for each in with_nan or bad])
-        if (
-            trail is None
-            and plan.moved
-            and (plan.name not in ("_to_copy", "copy") or hop.holds == NAN)
-        ):
-            # Such an op bears nothing, so the value was there before.
-            return untraced(
-                next((each for each in inputs if each.operand.low is None), Input(result))
-            )
-        if trail is None:
-            return born("accident")
-        if hop.holds == NAN and not trail.is_accident:
-            return born("accident", parent=trail.birth)
-        return trail.through(hop, computes=not plan.moved and trail.hops[-1].site is not hop.site)
+            return Event(plan, site, step, evidence, inputs, in_logdet=in_logdet)
+
+        return event
+
+    def _trail(self, event: Event, bound: dict[str, Any] | None) -> Trail:
+        trail = trail_of(event)
+        if trail.birth.kind == "accident" and trail.birth.evidence is event.evidence:
+            for notice in self.born:
+                notice(trail.birth, event.plan, bound)
+        return trail
 
 
 def _operands(plan: Plan, bound: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -356,22 +215,21 @@ def _operands(plan: Plan, bound: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, argument in bound.items():
         if name in plan.outs or (plan.moved and name not in plan.moved):
             continue
-        if name == "self" and plan.name in ("fill", "zero", "full_like", "new_full"):
+        if name == "self" and plan.name in _OVERWRITERS:
             continue
-        if isinstance(argument, int | float):
-            if name in _NUMBER_OPERANDS:
-                yield name, argument
-        else:
+        if not isinstance(argument, int | float):
             yield from ((name, tensor) for tensor in tensors_in(argument))
+        elif name in _NUMBER_OPERANDS:
+            yield name, argument
 
 
-_NUMBER_OPERANDS = frozenset(
-    ["self", "other", "s", "value", "fill_value", "exponent", "scalar", "min", "max", "threshold", "alpha", "weight", "padding_value", "start", "end", "nan", "posinf", "neginf"]
-)
+def _of_number(name: str, number: float) -> Input:
+    operand = measuring.of_number(name, number)
+    return Input(operand, bool(operand.holds))
 
 
 def _is_news(result: Operand, inputs: list[Input]) -> bool:
-    """Whether the result may hold more than what an operand passed on, so elements are worth a look."""
+    """Whether the result may hold more than an operand passed on, so elements are worth a look."""
     passed_on = [each.operand.holds for each in inputs if each.is_bad]
     if NAN in result.holds:
         return not any(NAN in holds for holds in passed_on)
@@ -387,16 +245,7 @@ def _at(each: Input, source: Tensor | None, values: Tensor, position: tuple[int,
 
 
 def _is_literal(values: Tensor, result: Operand) -> bool:
-    """Whether an Inf that came from outside looks typed in: a few numbers, or a mask of 0 and -inf."""
-    if NAN in result.holds:
-        return False
-    return (values.dim() < 2 and values.numel() <= LITERAL_SIZE) or (
-        result.holds == {NEG_INF} and result.high in (0, -math.inf)
-    )
-
-
-def foremost(trails: list[Any]) -> Any:
-    """The earliest accident, else the earliest deliberate value."""
-    return min(
-        filter(None, trails), key=lambda t: (not t.is_accident, t.birth.serial), default=None
-    )
+    """Whether an Inf from outside looks typed in: a few numbers, or a mask of 0 and -inf."""
+    is_short = values.dim() < 2 and values.numel() <= LITERAL_SIZE
+    is_mask = result.holds == {NEG_INF} and result.high in (0, -math.inf)
+    return NAN not in result.holds and (is_short or is_mask)

@@ -23,6 +23,11 @@ def came_in(held: str, op: str) -> Fault:
     return Fault("nonfinite-input", f"this tensor came from {source} with {held} in it", _CLEAN)
 
 
+def in_batch(held: str) -> Fault:
+    hint = f"{_CLEAN}; `--level full` shows the line of the dataset that made it"
+    return Fault("nonfinite-input", f"this batch came from the DataLoader with {held} in it", hint)
+
+
 def was_there(held: str, op: str) -> Fault:
     return Fault(
         "nonfinite-input",

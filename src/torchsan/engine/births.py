@@ -1,0 +1,88 @@
+"""A NaN or Inf's history: the op that bore it, and the ops that it has been through."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.nonfinite.evidence import NAN, Evidence
+from torchsan.engine.batches import Rows
+from torchsan.engine.sites import Site
+from torchsan.findings import Phase
+
+MOST_HOPS = 24
+
+Kind = Literal["accident", "input", "unseen", "constant"]
+"""Computed from finite values; came with data; was there when first seen; written on purpose."""
+
+
+class Hop(NamedTuple):
+    op: str
+    site: Site
+    phase: Phase
+    holds: str
+
+
+@dataclass(eq=False)
+class Birth:
+    hop: Hop
+    kind: Kind
+    step: int
+    evidence: Evidence
+    fault: Fault | None = None
+    """The cause, where it does not follow from `evidence`."""
+    parent: Birth | None = None
+    """The deliberate Inf that this op turned into a NaN."""
+    tested: bool = False
+    """The program has looked for it, with `isnan` or the like."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """For other features. Nothing here goes to another process."""
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "extras": {}}
+
+
+class Trail(NamedTuple):
+    birth: Birth
+    hops: tuple[Hop, ...]
+    computed: bool = False
+    """Whether it has been through an op that does more than move it."""
+    rows: Rows | None = None
+
+    @property
+    def holds(self) -> str:
+        return self.hops[-1].holds
+
+    @property
+    def is_accident(self) -> bool:
+        return self.birth.kind != "constant" or self.birth.hop.holds == NAN
+
+    def through(self, hop: Hop, *, computes: bool) -> Trail:
+        hops = self.hops
+        if hops[-1][1:] != hop[1:]:
+            # Of a long way, keep both ends.
+            middle = MOST_HOPS // 2
+            hops = (*hops[:middle], *hops[middle + (len(hops) >= MOST_HOPS) :], hop)
+        return self._replace(hops=hops, computed=self.computed or computes)
+
+
+@dataclass(eq=False)
+class Cell:
+    """What is known of a storage. On an accelerator it is filled in when the flags are read."""
+
+    trail: Trail | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def foremost(trails: Iterable[Trail | None]) -> Trail | None:
+    """The earliest accident, else the earliest deliberate value."""
+    return min(
+        filter(None, trails),
+        key=lambda trail: (not trail.is_accident, trail.birth.kind == "unseen", trail.birth.serial),
+        default=None,
+    )

@@ -1,0 +1,12 @@
+"""Level `watch`: one look at each step, and a replay at `full` when that look finds a NaN."""
+
+from __future__ import annotations
+
+from torchsan.engine.monitor import Monitor
+
+
+def install(monitor: Monitor) -> None:
+    if monitor.settings.level == "watch":
+        from torchsan.engine.watch.watcher import Watcher
+
+        Watcher(monitor).install()

@@ -1,0 +1,77 @@
+"""The two patches that only `watch` needs: outermost module calls, and numbers read from tensors."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsan._compat import autograd, dispatch, hooks
+from torchsan.engine.damage import READ
+from torchsan.engine.monitor import active
+from torchsan.engine.patches import patched
+
+
+class _Depth(threading.local):
+    in_module = False
+
+
+_depth = _Depth()
+
+
+def patch(undo: ExitStack) -> None:
+    # Not a global forward hook: that would slow every module and make torch.compile recompile.
+    undo.enter_context(hooks.around_modules(_module_call))
+    for name in ("item", "__float__"):
+        undo.enter_context(patched(Tensor, name, _read))
+
+
+def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    call = hooks.plain_call(module)
+    if torch.compiler.is_compiling() or _depth.in_module:
+        return call(*args, **kwargs)
+    _outermost(module, args, kwargs)
+    _depth.in_module = True
+    try:
+        return call(*args, **kwargs)
+    finally:
+        _depth.in_module = False
+
+
+dispatch.uncompiled(_module_call, callees=False)
+
+
+@dispatch.uncompiled
+def _outermost(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    monitor = active()
+    if monitor is not None and not autograd.in_backward():
+        for hook in monitor.hooks.outermost_call:
+            try:
+                hook(module, args, kwargs)
+            except Exception as error:
+                monitor.session.bug(error)
+
+
+def _read(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    is_compiling = torch.compiler.is_compiling
+
+    @dispatch.uncompiled
+    def noticed(tensor: Tensor) -> Any:
+        value = read(tensor)
+        if not is_compiling() and (value != value or not tensor.is_cpu) and (monitor := active()):
+            if value != value:
+                monitor.fire(monitor.hooks.value_leaves, tensor, READ)
+            elif (
+                monitor.flags.waiting
+                and not monitor.thread.in_optimizer
+                and not torch.is_grad_enabled()
+            ):
+                # Without training there is no update at which the flags would be read.
+                monitor.fire([monitor.flags.read])
+        return value
+
+    return noticed

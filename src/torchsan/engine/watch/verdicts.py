@@ -1,0 +1,57 @@
+"""What `watch` says when it knows of a NaN, but not the line."""
+
+from __future__ import annotations
+
+import math
+
+from torchsan.checks.fault import Fault
+
+UNTRACED = "nonfinite-untraced"
+
+
+def harmed(loss: float | None) -> str:
+    return "the gradients" if loss is None or math.isfinite(loss) else "the loss"
+
+
+def _what(loss: float | None, step: int) -> str:
+    state = "became non-finite" if loss is None or math.isfinite(loss) else f"became {loss}"
+    return f"{harmed(loss)} {state} at step {step}"
+
+
+def notice(loss: float | None, step: int, *, replays: bool) -> str:
+    plan = "the same batches run again" if replays else "the next steps run"
+    return (
+        f"torchsan: {_what(loss, step)}. The update is withheld, and {plan} with every op checked. "
+        "Do not trust what the program logs for these steps."
+    )
+
+
+def not_found(loss: float | None, step: int, why: str) -> Fault:
+    return Fault(
+        UNTRACED,
+        f"{_what(loss, step)}, and the line is not known: {why}",
+        f"run it again with the same seed and `--level watch --full-from {step}`",
+        details={"value": loss},
+    )
+
+
+def unrepeatable(loss: float | None, step: int) -> Fault:
+    return Fault(
+        "unrepeatable-fault",
+        f"{_what(loss, step)}, but the same batches on the same weights were fine the second time",
+        "suspect what differs between two runs: a nondeterministic kernel, a compiled region "
+        "(the replay ran eagerly), a random generator of your own, or the hardware. The updates "
+        "during the replay were withheld, and your step counter and scheduler moved on",
+        details={"value": loss},
+        severity="warning",
+    )
+
+
+def left_the_program(words: str) -> Fault:
+    return Fault(
+        UNTRACED,
+        f"nan is in {words}, and the line that made it is not known",
+        "run it again with `--level full`",
+        details={"value": math.nan},
+        severity="warning",
+    )

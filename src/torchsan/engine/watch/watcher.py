@@ -1,0 +1,299 @@
+"""Keeps the weights whole when a step goes bad, and hunts for the line."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import weakref
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchsan._compat import dispatch
+from torchsan.checks.fault import Fault
+from torchsan.checks.nonfinite import sources
+from torchsan.engine import intent, measuring, steps
+from torchsan.engine.ledger import sanitizer_errors
+from torchsan.engine.monitor import Monitor, Verdict
+from torchsan.engine.plans import tensors_in
+from torchsan.engine.sites import Site
+from torchsan.engine.watch import rescue, taps, verdicts
+from torchsan.engine.watch.rerun import Lead, rerun
+from torchsan.engine.watch.window import KeptBatch, KeptCall, Window
+from torchsan.findings import Finding, Remark
+from torchsan.render import terminal
+
+HUNT_STEPS = 200
+"""With no batches to replay, so many steps are checked in full for the fault to come again."""
+SPARE_UPDATES = 2
+"""After the last replayed batch is fetched, a loop that reads ahead has yet to run it."""
+
+_SYMPTOM = re.compile(r"(?i)index out of bounds|\bnan\b")
+
+
+@dataclass
+class _Hunt:
+    """A fault whose line is being looked for."""
+
+    step: int
+    loss: float | None
+    queue: deque[KeptBatch]
+    calls: list[KeptCall]
+    lead: Lead | None
+    replays: bool
+    updates_left: int
+
+
+class Watcher:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._window = Window(monitor)
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._hunt: _Hunt | None = None
+        self._withheld: list[tuple[Tensor, Any]] | None = None
+        self._leak: tuple[str, Site, list[KeptCall]] | None = None
+        self._eager = ExitStack()
+        self._always_full = monitor.sees_ops
+        self._in_opening = monitor.session.has_opening
+        self._steps_in_full = False
+
+    def install(self) -> None:
+        monitor, on = self._monitor, self._monitor.hooks
+        monitor.share(taps.patch)
+        monitor.session.undo.callback(self._eager.close)
+        on.batch_again.append(self._batch_again)
+        on.batch_fetched.append(self._batch_fetched)
+        on.outermost_call.append(self._outermost_call)
+        on.after_backward.append(self._window.trained_on)
+        on.update_judged.append(self._judged)
+        on.after_update.append(self._after_update)
+        on.value_leaves.append(self._value_leaves)
+        on.enrich.append(self._found)
+        on.before_finish.append(self._before_finish)
+        self._set_level()
+
+    def _set_level(self) -> None:
+        monitor, settings = self._monitor, self._monitor.settings
+        self._in_opening &= monitor.ops_seen < settings.opening_ops
+        asked = settings.full_from is not None and monitor.session.step >= settings.full_from
+        closely = asked or self._hunt is not None
+        monitor.sees_ops = closely or self._always_full or self._in_opening
+        if closely != self._steps_in_full:
+            self._steps_in_full = closely
+            self._eager.close()
+            if closely:
+                self._eager.enter_context(torch.compiler.set_stance("force_eager"))
+
+    def _batch_fetched(self, dataset: object, content: Any) -> None:
+        if self._hunt is None:
+            self._window.keep_batch(dataset, content)
+
+    def _outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._in_opening:
+            self._set_level()
+            self._monitor.look()
+        if self._hunt is None:
+            self._window.keep_call(module, args, kwargs)
+            return
+        # A loop that reads ahead runs a batch long after it was fetched.
+        with self._monitor.checking():
+            for call in self._hunt.calls:
+                if call.module() is module and _same_tensors(
+                    [args, kwargs], [call.args, call.kwargs]
+                ):
+                    call.random.restore()
+                    self._monitor.batches.pinned = call.batch
+
+    def _batch_again(self, dataset: object) -> Any:
+        hunt, monitor = self._hunt, self._monitor
+        kept = (
+            next((each for each in hunt.queue if each.dataset == id(dataset)), None)
+            if hunt
+            else None
+        )
+        if hunt is None or kept is None:
+            return NotImplemented
+        hunt.queue = deque(each for each in hunt.queue if each is not kept)
+        with monitor.checking():
+            kept.random.restore()
+            monitor.batches.pinned = kept.batch
+            for tensor in tensors_in(kept.content):
+                if not measuring.is_finite(tensor) and not monitor.trails.cell(tensor):
+                    monitor.trails.start(tensor, "input", sources.in_batch)
+        return kept.content
+
+    def _judged(self, verdict: Verdict) -> None:
+        monitor, hunt = self._monitor, self._hunt
+        if verdict.optimizer is not None and verdict.optimizer not in self._optimizers:
+            self._optimizers[verdict.optimizer] = None
+        tripped = verdict.tripped and verdicts.UNTRACED not in monitor.settings.ignore
+        if tripped:
+            self._leak = None
+            self._window.restore_buffers()
+            if hunt is None and not verdict.explained:
+                self._trip(verdict)
+        elif self._leak is not None:
+            self._report_leak()
+        if verdict.optimizer is None:  # A GradScaler has skipped the step.
+            self._step_ended()
+            monitor.look()
+        elif tripped or (self._hunt is not None and self._hunt.replays):
+            # An optimizer passes over a parameter that has no gradient.
+            self._withheld = [(p, p.grad) for p in steps.parameters(verdict.optimizer)]
+            for parameter, _ in self._withheld:
+                parameter.grad = None
+        elif not verdict.routine:
+            monitor.sees_ops = True  # For this step alone, which could spoil the weights itself.
+
+    def _trip(self, verdict: Verdict) -> None:
+        monitor, window = self._monitor, self._window
+        step, batches = monitor.session.step, window.to_replay()
+        parameters = [p for optimizer in self._optimizers for p in steps.parameters(optimizer)]
+        spoilt = [p for p in parameters if p.grad is not None and not measuring.is_finite(p.grad)]
+        lead = self._rerun(list(window.calls), verdicts.harmed(verdict.loss), spoilt)
+        # With no batches to replay, what the rerun shows of the module itself is all there will be.
+        if lead and (lead.is_certain or (not batches and lead.finding.phase != "input")):
+            monitor.submit(self._found(lead.finding, None))
+            return
+        updates = (
+            (len(batches) + SPARE_UPDATES) * max(1, len(self._optimizers))
+            if batches
+            else HUNT_STEPS
+        )
+        self._hunt = _Hunt(
+            step, verdict.loss, deque(batches), list(window.calls), lead, bool(batches), updates
+        )
+        if not monitor.is_finishing:
+            terminal.show(verdicts.notice(verdict.loss, step, replays=bool(batches)))
+
+    def _rerun(self, calls: list[KeptCall], damage: str, spoilt: Any = ()) -> Lead | None:
+        with dispatch.with_modes():
+            return rerun(self._monitor, calls, damage, spoilt)
+
+    def _after_update(self, optimizer: Optimizer) -> None:
+        if self._withheld is not None:
+            for parameter, gradient in self._withheld:
+                parameter.grad = gradient
+            self._withheld = None
+            self._monitor.session.step -= 1
+        self._step_ended()
+
+    def _step_ended(self) -> None:
+        hunt = self._hunt
+        if hunt is None or not hunt.replays:
+            self._window.clear()
+        if hunt is not None:
+            hunt.updates_left -= 1
+            if hunt.updates_left < 0:
+                self._give_up(hunt, f"it did not come again in the next {HUNT_STEPS} steps")
+        self._set_level()
+
+    def _give_up(self, hunt: _Hunt, why: str) -> None:
+        monitor = self._monitor
+        if hunt.replays and hunt.updates_left < 0 and not hunt.queue:
+            monitor.batches.pinned = None
+            self._report(verdicts.unrepeatable(hunt.loss, hunt.step), hunt.step)
+        elif hunt.lead is not None:
+            monitor.submit(self._found(hunt.lead.finding, None), raises=False)
+        else:
+            self._report(verdicts.not_found(hunt.loss, hunt.step, why), hunt.step)
+        self._hunt = None
+
+    def _report(self, fault: Fault, step: int) -> None:
+        self._monitor.report(fault, Site(()), phase="forward", step=step, raises=False)
+
+    def _found(self, finding: Finding, evidence: object) -> Finding:
+        """An error ends the hunt, with the buffers as they were before the bad step."""
+        if finding.severity != "error":
+            return finding
+        if self._hunt is not None:
+            self._hunt = None
+            self._window.restore_buffers()
+        folder = self._monitor.settings.rescue
+        if folder is None or "rescue" in finding.details:
+            return finding
+        return rescue.save(Path(folder), finding, self._window, self._optimizers)
+
+    def _value_leaves(self, tensor: Tensor, words: str) -> None:
+        monitor = self._monitor
+        if self._leak or self._hunt or monitor.scaling or not tensor.is_floating_point():
+            return
+        trail = monitor.trails.of(tensor) if monitor.sees_ops else None
+        values = dispatch.stored_values(tensor)
+        if (trail and trail.birth.kind != "unseen") or values is None or "saves" in words:
+            return
+        if "nan" in measuring.measured("", values).holds:
+            self._leak = words, monitor.sites.live(), list(self._window.calls)
+
+    def _report_leak(self) -> None:
+        """A NaN has left the program, and no update has gone bad with it."""
+        assert self._leak is not None
+        (words, site, calls), self._leak = self._leak, None
+        if intent.tests_for_nan(site) or intent.tests_outside_torch(site):
+            return
+        fault = verdicts.left_the_program(words)
+        if self._monitor.ignores(fault.code, site) or self._monitor.session.ledger.known(
+            (fault.code, None, None), "warning"
+        ):
+            return
+        lead = self._rerun(calls, words)
+        if lead is not None and lead.is_certain:
+            self._monitor.submit(lead.finding, raises=False)
+        else:
+            read_at = Remark("damage", "it leaves the program at", site.location)
+            self._report(dataclasses.replace(fault, remarks=(read_at,)), self._monitor.session.step)
+
+    def _before_finish(self, ending: BaseException | None) -> None:
+        if self._hunt is not None and not any(
+            e.finding.family != "index" for e in sanitizer_errors(ending)
+        ):
+            self._give_up(self._hunt, "the program ended before it came again")
+        elif isinstance(ending, Exception) and (
+            not self._monitor.sees_ops or _is_from_compiled_code(ending)
+        ):
+            self._explain(ending)
+        if self._leak is not None and not isinstance(ending, Exception):
+            self._report_leak()
+
+    def _explain(self, ending: Any) -> None:
+        """Find the origin of a bad index, or what lies behind an error about a NaN or an index."""
+        errors = sanitizer_errors(ending)
+        bare = [e for e in errors if e.finding.family == "index" and e.finding.origin is None]
+        if not (bare or (not errors and _SYMPTOM.search(str(ending)))):
+            return
+        lead = self._rerun(list(self._window.calls)[-1:], "the model's output")
+        if lead is None or not lead.is_certain:
+            return
+        if not bare:
+            self._monitor.submit(lead.finding, raises=False)
+        elif lead.finding.cause == bare[0].finding.cause or _met_nan(bare[0].finding):
+            self._monitor.session.ledger.replace(bare[0], self._found(lead.finding, None))
+
+
+def _met_nan(finding: Finding) -> bool:
+    value = finding.details.get("value")
+    return value != value
+
+
+def _is_from_compiled_code(ending: BaseException | None) -> bool:
+    return isinstance(ending, RuntimeError) and "index out of bounds" in str(ending)
+
+
+def _same_tensors(these: Any, those: Any) -> bool:
+    left, right = list(tensors_in(these)), list(tensors_in(those))
+    return (
+        bool(left)
+        and len(left) == len(right)
+        and all(
+            a.shape == b.shape
+            and a.dtype == b.dtype
+            and bool(torch.isclose(a, b, 0, 0, equal_nan=True).all())
+            for a, b in zip(left, right, strict=True)
+        )
+    )

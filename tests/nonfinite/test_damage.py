@@ -1,0 +1,175 @@
+"""A NaN is reported where it does damage, and nowhere else. This file never tests for one itself,
+as a program that does is judged more gently."""
+
+import contextlib
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import error_of, findings_of, mark, trained
+from torch import nn
+
+import torchsan
+
+
+def undefined():
+    return torch.zeros(2) / torch.tensor([1.0, 0.0])  # culprit
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: str(x),
+        lambda x: f"{x.mean():.2f}",
+        lambda x: torch.save({"x": x}, io.BytesIO()),
+        lambda x: x.argmax(),
+    ],
+)
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
+def test_a_result_that_leaves_the_program(leave, mode):
+    def program():
+        with mode():
+            leave(undefined())
+
+    assert mark(error_of(program).location) == "culprit"
+
+
+@pytest.mark.parametrize(
+    "handle",
+    [
+        lambda x: x.nan_to_num().sum().item(),
+        lambda x: x.nanmean().item(),
+        lambda x: x[0].item(),
+        lambda x: torch.where(torch.tensor([True, False]), x, 0).sum().item(),
+        lambda x: (x.tolist(), x.nansum()),
+        lambda x: x.masked_fill_(torch.tensor([False, True]), 0).sum().item(),
+    ],
+)
+def test_a_value_that_is_masked_or_replaced_is_handled(handle):
+    assert findings_of(lambda: handle(undefined())) == []
+
+
+def test_markers_and_masks_that_are_only_looked_at_are_silent():
+    def program():
+        str(torch.tensor([1.0, float("nan")]))
+        str(torch.full((2, 2), -torch.inf).triu(1) + 1)
+        str(torch.empty(100))
+
+    assert findings_of(program) == []
+
+
+def test_an_infinite_result_is_a_warning_and_a_log_probability_a_note():
+    def program():
+        torch.tensor(100.0).exp().item()
+        torch.tensor(0.0).log().item()
+
+    assert [finding.severity for finding in findings_of(program)] == ["warning", "note"]
+
+
+def test_a_printed_loss_that_then_goes_backward_is_one_finding():
+    with pytest.raises(torchsan.SanitizerError), torchsan.guard() as run:
+        loss = (undefined() * torch.ones(2, requires_grad=True)).sum()
+        loss.item()
+        loss.backward()
+    assert [finding.details["damage"] for finding in run.findings] == ["the loss"]
+
+
+def test_a_hand_written_update_is_undone():
+    weight = torch.zeros(1, requires_grad=True)
+
+    def program():
+        weight.sqrt().sum().backward()  # culprit
+        with torch.no_grad():
+            weight.sub_(0.1 * weight.grad)
+
+    finding = error_of(program)
+    assert (mark(finding.location), finding.details["damage"]) == ("culprit", "a parameter")
+    assert weight.item() == 0
+
+
+def test_spoilt_running_statistics_are_reported():
+    norm = nn.BatchNorm1d(1)
+    finding = error_of(lambda: norm(undefined()[:, None]))
+    assert (mark(finding.location), finding.details["damage"]) == ("culprit", "a buffer of the model")
+
+
+def test_a_closure_is_checked_inside_the_step():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.LBFGS([weight])
+
+    def closure():
+        loss = weight.sqrt().sum()  # culprit
+        loss.backward()
+        return loss
+
+    assert mark(error_of(lambda: optimizer.step(closure)).location) == "culprit"
+    assert weight.item() == 0
+
+
+@pytest.mark.parametrize(
+    ("use", "kind"),
+    [
+        (lambda x: torch.multinomial(x.softmax(0), 1), RuntimeError),
+        (lambda x: F.binary_cross_entropy(x, torch.ones(2)), RuntimeError),
+        (lambda x: torch.linalg.svd(x.diag()), torch.linalg.LinAlgError),
+        (lambda x: torch.distributions.Normal(x, 1.0), ValueError),
+    ],
+)
+def test_an_error_about_a_nan_is_blamed_on_its_birth_and_keeps_its_class(use, kind):
+    with pytest.raises(kind) as caught, torchsan.guard():
+        use(undefined())
+    assert (caught.value.finding.code, mark(caught.value.finding.location)) == ("division-by-zero", "culprit")
+
+
+def scaled_steps(loss, steps, **options):
+    weight = nn.Parameter(torch.zeros(4))
+    optimizer = torch.optim.Adam([weight], **options)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        scaler.scale(loss(weight)).backward()
+        nn.utils.clip_grad_norm_([weight], 1e30).item()
+        scaler.step(optimizer)
+        scaler.update()
+    return scaler.get_scale()
+
+
+@pytest.mark.parametrize("level", ["full", "watch"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_steps_that_a_scaler_skips_are_healthy(level, fused):
+    with torchsan.guard(level=level) as run:
+        scale = scaled_steps(lambda w: (w.half() * 100).float().sum(), 20, fused=fused)
+    assert scale < 1000
+    assert [finding for finding in run.findings if finding.severity != "note"] == []
+
+
+def test_a_scaler_that_skips_every_step_is_reported():
+    finding = error_of(lambda: scaled_steps(lambda w: w.sqrt().sum(), 20))
+    assert finding.code == "infinite-gradient"
+    assert "skipped 8 steps" in finding.details["damage"]
+
+
+def test_a_parameter_may_hold_a_deliberate_inf():
+    transitions = nn.Parameter(torch.zeros(3))
+
+    def program():
+        with torch.no_grad():
+            transitions[0] = -torch.inf
+        trained([transitions], lambda: transitions.logsumexp(0), steps=3)
+
+    assert findings_of(program) == []
+
+
+def test_keep_going_reports_each_cause_once():
+    first, second = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.ones(1))
+
+    def program():
+        trained([first], lambda: first.sqrt().sum(), steps=3)
+        trained([second], lambda: second.acos().sum(), steps=3)
+
+    findings = findings_of(program, keep_going=True)
+    assert [(f.code, f.severity) for f in findings] == [("infinite-gradient", "error")] * 2

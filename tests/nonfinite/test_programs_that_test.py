@@ -1,0 +1,46 @@
+"""A program that looks for NaN itself has handled it, unless it goes on to use it."""
+
+import math
+
+import pytest
+import torch
+from support import error_of, findings_of, mark
+from torch import nn
+
+
+def train(skips):
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for size in (2, 0, 2):
+        optimizer.zero_grad()
+        loss = (weight * torch.ones(size)).mean() * weight.sum()  # culprit
+        loss.backward()
+        if not skips(loss, weight.grad):
+            optimizer.step()
+
+
+@pytest.mark.parametrize("level", ["full", "watch"])
+@pytest.mark.parametrize(
+    "skips",
+    [
+        lambda loss, grad: loss.isnan(),
+        lambda loss, grad: not grad.isfinite().all(),
+        lambda loss, grad: not math.isfinite(loss.item()),
+    ],
+)
+def test_skipping_the_bad_batch_raises_no_alarm(skips, level):
+    findings = findings_of(lambda: train(skips), level=level)
+    assert [finding for finding in findings if finding.severity != "note"] == []
+
+
+def test_testing_and_then_stepping_all_the_same_is_an_error():
+    finding = error_of(lambda: train(lambda loss, grad: loss.isnan() and False))
+    assert mark(finding.location) == "culprit"
+
+
+def test_a_failed_assertion_is_explained():
+    def program():
+        ratio = torch.zeros(1) / 0  # culprit
+        assert not ratio.isnan().any()
+
+    assert mark(error_of(program).location) == "culprit"
