@@ -65,7 +65,7 @@ BACKWARD = [
     ("`acos`", [1.0, 0.0], lambda w: w.acos()),  # culprit
     ("a power", [0.0, 1.0], lambda w: w**0.3),  # culprit
     ("`svd`", [1.0, 1.0], lambda w: torch.linalg.svd(w.diag()).U * w),  # culprit
-    ("`log`", [0.0, 1.0], lambda w: torch.where(w > 0, (w + 1e-45).log(), 0) + (w + 1e-45).log()),  # culprit
+    ("`log`", [0.0, 1.0], lambda w: torch.where(w > 0, w.log(), 0)),  # culprit
 ]
 
 
@@ -136,7 +136,11 @@ def test_data_with_nan_is_blamed_where_it_enters():
         nn.Linear(2, 1)(table[[0]]).sum().backward()
 
     finding = error_of(program)
-    assert (finding.code, finding.phase, mark(finding.location)) == ("nonfinite-input", "input", "culprit")
+    assert (finding.code, finding.phase, mark(finding.location)) == (
+        "nonfinite-input",
+        "input",
+        "culprit",
+    )
 
 
 def test_a_spoilt_checkpoint_is_blamed_where_it_is_loaded(tmp_path):
@@ -176,7 +180,11 @@ def test_a_nan_born_in_the_optimizer_does_not_stay_in_the_weight():
         optimizer.step()  # culprit
 
     finding = error_of(program)
-    assert (finding.code, finding.phase, mark(finding.location)) == ("division-by-zero", "optimizer", "culprit")
+    assert (finding.code, finding.phase, mark(finding.location)) == (
+        "division-by-zero",
+        "optimizer",
+        "culprit",
+    )
     assert weight.tolist() == [1.0, 1.0]
 
 

@@ -94,7 +94,10 @@ def test_a_hand_written_update_is_undone():
 def test_spoilt_running_statistics_are_reported():
     norm = nn.BatchNorm1d(1)
     finding = error_of(lambda: norm(undefined()[:, None]))
-    assert (mark(finding.location), finding.details["damage"]) == ("culprit", "a buffer of the model")
+    assert (mark(finding.location), finding.details["damage"]) == (
+        "culprit",
+        "a buffer of the model",
+    )
 
 
 def test_a_closure_is_checked_inside_the_step():
@@ -122,7 +125,10 @@ def test_a_closure_is_checked_inside_the_step():
 def test_an_error_about_a_nan_is_blamed_on_its_birth_and_keeps_its_class(use, kind):
     with pytest.raises(kind) as caught, torchsan.guard():
         use(undefined())
-    assert (caught.value.finding.code, mark(caught.value.finding.location)) == ("division-by-zero", "culprit")
+    assert (caught.value.finding.code, mark(caught.value.finding.location)) == (
+        "division-by-zero",
+        "culprit",
+    )
 
 
 def scaled_steps(loss, steps, **options):

@@ -80,7 +80,11 @@ def test_inductor_faults_are_found_by_running_again():
     finding = error_of(lambda: train(model, compiled, [0, 1, 2, 3, 4, 9, 0, 1]), level="watch")
     assert (finding.code, mark(finding.location), finding.step) == ("outside-domain", "nan", 2)
     finding = error_of(lambda: train(model, compiled, [0, 1, 2, 12]), level="watch")
-    assert (finding.details["value"], finding.module, mark(finding.location)) == (12, "table", "index")
+    assert (finding.details["value"], finding.module, mark(finding.location)) == (
+        12,
+        "table",
+        "index",
+    )
 
 
 def test_a_nan_in_a_compiled_function_is_found_by_the_replay():

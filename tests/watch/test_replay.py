@@ -16,7 +16,9 @@ class Model(nn.Module):
     def __init__(self, inside=False):
         super().__init__()
         self.inside = inside
-        self.body = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1))
+        self.body = nn.Sequential(
+            nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)
+        )
 
     def forward(self, x):
         if self.inside:
@@ -61,7 +63,10 @@ class Loop:
 
 
 def same_state(model, other):
-    return all(torch.equal(a, b) for a, b in zip(model.state_dict().values(), other.state_dict().values(), strict=True))
+    return all(
+        torch.equal(a, b)
+        for a, b in zip(model.state_dict().values(), other.state_dict().values(), strict=True)
+    )
 
 
 @pytest.mark.parametrize("where", ["inside", "outside"])
@@ -99,7 +104,8 @@ def test_the_replay_copes_with_the_usual_loops(where, loop, loader):
 
 def test_the_finding_is_that_of_full():
     at_full, at_watch = (
-        error_of(lambda: Loop(Model(inside=True))(data(40, bad=21)), level=level) for level in ("full", "watch")
+        error_of(lambda: Loop(Model(inside=True))(data(40, bad=21)), level=level)
+        for level in ("full", "watch")
     )
     for key in ("code", "message", "hint", "location", "module", "op", "step", "label"):
         assert getattr(at_watch, key) == getattr(at_full, key)
@@ -141,7 +147,10 @@ def test_full_from_finds_what_the_replay_could_not():
 
 def test_without_a_loader_the_module_runs_again():
     batches = list(data(40, bad=21))
-    assert mark(error_of(lambda: Loop(Model(inside=True))(batches), level="watch").location) == "inside"
+    assert (
+        mark(error_of(lambda: Loop(Model(inside=True))(batches), level="watch").location)
+        == "inside"
+    )
 
 
 def test_without_a_loader_the_next_occurrence_is_caught():
@@ -200,7 +209,11 @@ def test_in_inference_the_module_runs_again():
 
 def test_a_nan_result_of_unknown_birth_is_a_warning_without_a_line():
     (finding,) = findings_of(lambda: (torch.zeros(1) / 0).item(), level="watch")
-    assert (finding.code, finding.severity, finding.location) == ("nonfinite-untraced", "warning", None)
+    assert (finding.code, finding.severity, finding.location) == (
+        "nonfinite-untraced",
+        "warning",
+        None,
+    )
 
 
 def test_a_bad_index_gets_its_origin_from_a_second_run():
@@ -216,7 +229,9 @@ def test_a_bad_index_gets_its_origin_from_a_second_run():
 
 def test_sampling_from_nan_is_blamed_on_its_birth():
     model = Model(inside=True).eval()
-    finding = error_of(lambda: torch.multinomial(model(-torch.ones(2, 3)).T.exp(), 1), level="watch")
+    finding = error_of(
+        lambda: torch.multinomial(model(-torch.ones(2, 3)).T.exp(), 1), level="watch"
+    )
     assert mark(finding.location) == "inside"
 
 

@@ -106,7 +106,9 @@ class Ledger:
 
     def amend_first_error(self, amend: Callable[[Finding], Finding]) -> bool:
         """Change the first error that stands, in its exceptions too. False if there is none yet."""
-        errors = (e for e in list(self._entries.values()) if e.stands and e.finding.severity == "error")
+        errors = (
+            e for e in list(self._entries.values()) if e.stands and e.finding.severity == "error"
+        )
         if (entry := next(errors, None)) is None:
             return False
         entry.finding = amend(entry.finding)

@@ -35,7 +35,7 @@ LOSES_ITS_OPERAND = frozenset(
     ]
 )
 """In place, these are the likely culprits, so their operand is copied first."""
-INITIALISERS = frozenset("copy uniform normal fill zero set".split())
+INITIALISERS = frozenset(["copy", "uniform", "normal", "fill", "zero", "set"])
 
 
 def install(monitor: Monitor) -> None:

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite import sources
 from torchsan.checks.nonfinite.evidence import Evidence
+from torchsan.engine.births import Hop, Trail
 from torchsan.engine.origins import Origin
 from torchsan.engine.sites import Site
-from torchsan.engine.births import Hop, Trail
 from torchsan.findings import Remark
 from torchsan.render.terminal import where
 

@@ -29,9 +29,23 @@ LITERAL_SIZE = 16
 """A list of up to so many numbers with an Inf in it is taken for a constant, not for data."""
 
 _NUMBER_OPERANDS = frozenset(
-    "self other s value fill_value exponent scalar min max alpha weight start end".split()
+    [
+        "self",
+        "other",
+        "s",
+        "value",
+        "fill_value",
+        "exponent",
+        "scalar",
+        "min",
+        "max",
+        "alpha",
+        "weight",
+        "start",
+        "end",
+    ]
 )
-_OVERWRITERS = frozenset("fill zero full_like new_full".split())
+_OVERWRITERS = frozenset(["fill", "zero", "full_like", "new_full"])
 
 
 class Trails:

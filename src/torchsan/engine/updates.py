@@ -105,20 +105,21 @@ class _Updates:
     ) -> None:
         monitor, sinks = self._monitor, self._monitor.sinks
         loss, bad_loss_at = self._loss, self._bad_loss_at
-        steps_on_it = self._last_loss_is_bad and not monitor.is_finishing
+        # A scaler skips the step, but no smaller scale will mend a bad loss.
+        left_to_scaler = self._last_loss_is_bad and optimizer is None and not monitor.is_finishing
         self._loss, self._bad_loss_at, self._last_loss_is_bad = None, None, False
         monitor.session.history.append(
             {"step": monitor.session.step, "loss": loss, "grad_norm": norm}
         )
-        # A program that tests its loss may have dropped an earlier batch.
-        dropped = bad_loss_at is None or (not steps_on_it and intent.tests_for_nan(bad_loss_at))
+        # A program that tests its loss may have dropped that batch, or mended its gradients.
+        dropped = bad_loss_at is None or (not left_to_scaler and intent.tests_for_nan(bad_loss_at))
         tripped = bool(bad) or not dropped
         for agree in monitor.hooks.agree if optimizer is not None else ():
             tripped = agree(tripped)
-        if steps_on_it:
+        if left_to_scaler or (bad and bad_loss_at):
             for harm in [each for each in sinks.suspects.values() if each.words == LOSS]:
                 sinks.report(harm)
-        if bad and monitor.sees_ops:
+        if bad and monitor.sees_ops and sinks.reported == self._reported:
             trail = foremost(map(monitor.trails.of, bad)) or monitor.trails.start(
                 bad[0], "unseen", lambda held: sources.was_there(held, "step")
             )

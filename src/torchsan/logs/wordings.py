@@ -15,27 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchsan.findings import Family, Phase, Severity
+from torchsan.findings.dtypes import python_dtype
 from torchsan.logs.text import Window, line_start
 
-DTYPES = {
-    "Bool": "bool",
-    "Byte": "uint8",
-    "Char": "int8",
-    "Short": "int16",
-    "Int": "int32",
-    "Long": "int64",
-    "Half": "float16",
-    "Float": "float32",
-    "Double": "float64",
-    "ComplexHalf": "complex32",
-    "ComplexFloat": "complex64",
-    "ComplexDouble": "complex128",
-    "float": "float32",
-    "double": "float64",
-    "int": "int32",
-    "signed char": "int8",
-    "unsigned char": "uint8",
-}
 """C++ names that differ from Python's by more than their case."""
 NUMBERS = ("value", "bound", "last", "dim", "got", "wanted")
 
@@ -162,8 +144,7 @@ def fields(found: re.Match[str]) -> dict[str, int | str]:
     values: dict[str, int | str] = {}
     for name, text in found.groupdict().items():
         if name == "dtype":
-            text = re.sub(r".*[:.]|CPU|CUDA|Tensor|Type", "", text)
-            text = DTYPES.get(text, text.lower().removesuffix("_t"))
+            text = python_dtype(text)
         values[name] = int(text) if name in NUMBERS else text.strip("`'\" ")
     if isinstance(last := values.get("last"), int):
         values.setdefault("bound", last + 1)
