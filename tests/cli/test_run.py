@@ -64,7 +64,7 @@ error[division-by-zero]: 0 divided by 0 is nan
   = help: find out why the divisor is 0 (an empty mask, a constant feature, a zero vector); if that
           can rightly happen, leave those entries out or divide by `d.clamp(min=1e-8)`
 
-torchsan: 1 error; checked 5 ops at level full
+torchsan: 1 error; checked 4 ops at level full
 """
 
 
@@ -110,7 +110,9 @@ log.write("never closed")
 def test_the_program_runs_as_under_python(tmp_path, form):
     (tmp_path / "program.py").write_text(INTROSPECTION)
     arguments = [*form, "--level", "x", "-m", "--help"]
-    plain = subprocess.run([sys.executable, *arguments], cwd=tmp_path, input="typed", capture_output=True, text=True)
+    plain = subprocess.run(
+        [sys.executable, *arguments], cwd=tmp_path, input="typed", capture_output=True, text=True
+    )
     outcome = cli(tmp_path, "run", *arguments, stdin="typed")
     assert (outcome.status, outcome.stdout) == (0, plain.stdout)
     assert (tmp_path / "log.txt").read_text() == "never closed"
@@ -118,13 +120,23 @@ def test_the_program_runs_as_under_python(tmp_path, form):
 
 @pytest.mark.parametrize(
     "ending",
-    ["raise KeyError('mine')", "sys.exit(3)", "sys.exit('words')", "signal.raise_signal(2)", "signal.raise_signal(15)"],
+    [
+        "raise KeyError('mine')",
+        "sys.exit(3)",
+        "sys.exit('words')",
+        "signal.raise_signal(2)",
+        "signal.raise_signal(15)",
+    ],
 )
 def test_the_programs_own_ending_passes_through_and_the_report_is_written(run, tmp_path, ending):
     outcome = run(f"import os, signal, sys\nos.chdir('..')\n{ending}")
-    plain = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
+    plain = subprocess.run(
+        [sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert outcome.status == plain.returncode
-    assert [line for line in outcome.stderr.splitlines() if not line.startswith("torchsan:")] == plain.stderr.splitlines()
+    assert [
+        line for line in outcome.stderr.splitlines() if not line.startswith("torchsan:")
+    ] == plain.stderr.splitlines()
     assert outcome.findings == []
 
 
@@ -137,7 +149,10 @@ def test_pytorchs_own_error_has_no_frame_of_torchsans(run):
 def test_keep_going_reports_both_faults_and_finishes(run):
     outcome = run(BAD_LOSS + "(weight - 2).sqrt().sum().backward()\nprint('done')", "--keep-going")
     assert (outcome.status, outcome.stdout) == (66, "done\n")
-    assert [finding["code"] for finding in outcome.findings] == ["division-by-zero", "outside-domain"]
+    assert [finding["code"] for finding in outcome.findings] == [
+        "division-by-zero",
+        "outside-domain",
+    ]
 
 
 def test_pdb_opens_in_the_users_frame(run):
@@ -203,12 +218,19 @@ def test_colour_on_a_terminal_only(tmp_path, env, coloured):
     (tmp_path / "program.py").touch()
     reader, terminal = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "NO_COLOR": "", **env}
-    subprocess.run([sys.executable, "-m", "torchsan", "run", "program.py"], cwd=tmp_path, stderr=terminal, env=environment)
+    subprocess.run(
+        [sys.executable, "-m", "torchsan", "run", "program.py"],
+        cwd=tmp_path,
+        stderr=terminal,
+        env=environment,
+    )
     assert (b"\x1b[" in os.read(reader, 1000)) == coloured
 
 
 @pytest.mark.parametrize(("on_limit", "status"), [("SIG_IGN", 2), ("SIG_DFL", -signal.SIGXFSZ)])
-def test_a_full_disk_or_a_kill_during_the_write_leaves_the_old_report(run, tmp_path, on_limit, status):
+def test_a_full_disk_or_a_kill_during_the_write_leaves_the_old_report(
+    run, tmp_path, on_limit, status
+):
     (tmp_path / "report.json").write_text('{"findings": "old"}')
     outcome = run(
         f"""

@@ -173,7 +173,11 @@ def test_no_tensor_is_kept_alive():
 
 
 def test_nested_guards_give_one_finding_each():
-    with pytest.raises(IndexError), torchsan.guard() as outer, torchsan.guard(level="watch") as inner:
+    with (
+        pytest.raises(IndexError),
+        torchsan.guard() as outer,
+        torchsan.guard(level="watch") as inner,
+    ):
         bad_lookup()
     assert [[f.severity for f in run.findings] for run in (outer, inner)] == [["error"], ["error"]]
 
@@ -183,7 +187,10 @@ def test_the_outer_guard_goes_on_after_the_inner_one():
         with pytest.raises(IndexError), torchsan.guard():
             bad_lookup()
         bad_loss()
-    assert [(f.family, f.severity) for f in outer.findings] == [("index", "note"), ("nonfinite", "error")]
+    assert [(f.family, f.severity) for f in outer.findings] == [
+        ("index", "note"),
+        ("nonfinite", "error"),
+    ]
 
 
 def test_guards_in_two_threads_keep_their_findings_apart():

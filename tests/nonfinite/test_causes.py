@@ -161,7 +161,7 @@ def test_divergence_shows_the_growth():
     finding = error_of(lambda: trained([weight], lambda: weight.square().sum(), steps=40, lr=10.0))
     assert finding.code == "divergence"
     growth = next(remark.text for remark in finding.remarks if remark.title == "growth")
-    assert growth.splitlines()[0].split() == "step 0 loss 1 gradient norm 2".split()
+    assert growth.splitlines()[0].split() == ["step", "0", "loss", "1", "gradient", "norm", "2"]
     assert weight.isfinite().all()
 
 

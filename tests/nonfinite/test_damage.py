@@ -119,7 +119,7 @@ def test_a_closure_is_checked_inside_the_step():
         (lambda x: torch.multinomial(x.softmax(0), 1), RuntimeError),
         (lambda x: F.binary_cross_entropy(x, torch.ones(2)), RuntimeError),
         (lambda x: torch.linalg.svd(x.diag()), torch.linalg.LinAlgError),
-        (lambda x: torch.distributions.Normal(x, 1.0), ValueError),
+        (lambda x: torch.distributions.Normal(x, 1.0, validate_args=True), ValueError),
     ],
 )
 def test_an_error_about_a_nan_is_blamed_on_its_birth_and_keeps_its_class(use, kind):

@@ -108,11 +108,7 @@ FAULTS = {
 @pytest.mark.parametrize("code", FAULTS)
 def test_full_names_the_cause_from_ranges_alone(device, code):
     weight = nn.Parameter(torch.ones(2, device=device))
-    finding = error_of(
-        lambda: trained(
-            [weight], lambda: FAULTS[code](weight).sum()
-        )
-    )
+    finding = error_of(lambda: trained([weight], lambda: FAULTS[code](weight).sum()))
     assert (finding.code, mark(finding.location)) == (code, "culprit")
     assert weight.tolist() == [1, 1]
 
