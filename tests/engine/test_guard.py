@@ -60,11 +60,12 @@ def test_a_caught_error_is_one_note_with_a_count():
 
 
 def test_an_error_that_is_wrapped_in_another_stands():
-    with pytest.raises(KeyError), torchsan.guard() as run:
+    with pytest.raises(KeyError) as caught, torchsan.guard() as run:
         try:
             bad_lookup()
         except IndexError as error:
             raise KeyError from error
+    assert caught.value.finding.code == "index-out-of-range"
     assert [finding.severity for finding in run.findings] == ["error"]
 
 

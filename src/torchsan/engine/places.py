@@ -16,6 +16,8 @@ from torchsan.findings import Place
 _OWN = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"[/\\](site-packages|dist-packages|torchinductor_[^/\\]*)[/\\]")
+_GENERATED = re.compile(r"_(propagate|edge_updater)_\w{8}\.py$")
+"""PyTorch Geometric writes each layer's message passing to a temporary file."""
 _TYPED_IN = ("<stdin>", "<string>", "<ipython-input", "<python-input", "<console>")
 _SILENCER = re.compile(r"#\s*torchsan:\s*ignore(?:\[([^\]]*)\])?")
 _LAUNCHERS = ("<frozen runpy>", "<frozen importlib")
@@ -33,7 +35,7 @@ def is_library(file: str) -> bool:
     folders = [_OWN, _STANDARD_LIBRARY] + (
         [os.path.dirname(torch_file) + os.sep] if torch_file else []
     )
-    return file.startswith(tuple(folders)) or _INSTALLED.search(file) is not None
+    return file.startswith(tuple(folders)) or bool(_INSTALLED.search(file) or _GENERATED.search(file))
 
 
 def _position(code: CodeType, offset: int) -> tuple[int, int, int | None, int | None]:

@@ -127,8 +127,13 @@ class Session:
 
     def _late_error(self, ending: BaseException | None) -> SanitizerError | None:
         errors = [finding for finding in self.ledger.findings if finding.severity == "error"]
-        if not errors or sanitizer_errors(ending) or not isinstance(ending, Exception | None):
+        if not errors or not isinstance(ending, Exception | None):
             return None
+        if isinstance(ending, SanitizerError | ExceptionGroup):
+            return None
+        # A library may have caught the error, and raised one of its own from it.
+        if ending is not None and (causes := sanitizer_errors(ending)):
+            return explained_error(causes[0].finding, ending)
         # An exception of the program's own that the finding explains keeps its class and text.
         return explained_error(errors[-1] if ending else errors[0], ending)
 
