@@ -1,0 +1,136 @@
+"""What the graph checks cost: on one large graph, and on an epoch of many small ones.
+
+python benchmarks/graphs.py [--edges 10000000] [--graphs 10000] [--rounds 7]
+
+Times are process CPU time, and the fastest of interleaved rounds.
+"""
+
+import argparse
+import time
+
+import dgl
+import torch
+from torch_geometric.data import Data, InMemoryDataset
+from torch_geometric.loader import DataLoader
+
+import torchsan
+
+BATCH_SIZES = (32, 128)
+
+
+def seconds(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def guarded_seconds(work):
+    with torchsan.guard("watch") as run:
+        taken = seconds(work)
+    if run.findings:
+        raise SystemExit(f"a healthy graph was refused: {run.findings[0].message}")
+    return taken
+
+
+def fastest(rounds, *measures):
+    return [
+        min(times) for times in zip(*([m() for m in measures] for _ in range(rounds)), strict=True)
+    ]
+
+
+def allocated_bytes(work):
+    """The most that one op allocates. DGL's own allocations are not torch's, and are not seen."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    return max(event.cpu_memory_usage for event in profile.events())
+
+
+def large_graph(edges, rounds):
+    nodes = edges // 10
+    ids = torch.randint(nodes, (2, edges))
+    graphs = {
+        "PyG": Data(edge_index=ids, num_nodes=nodes),
+        "DGL": dgl.graph((ids[0], ids[1]), num_nodes=nodes),
+        "sparse COO": torch.sparse_coo_tensor(
+            ids, torch.ones(edges), (nodes, nodes), check_invariants=False
+        ),
+    }
+    print(f"check_graph on {edges:,} edges ({ids.nbytes / 1e6:.0f} MB), against one aminmax")
+    for name, graph in graphs.items():
+
+        def check(graph=graph):
+            if torchsan.check_graph(graph):
+                raise SystemExit("a healthy graph was refused")
+
+        plain, checked = fastest(rounds, lambda: seconds(ids.aminmax), lambda: seconds(check))
+        print(
+            f"  {name:<12}{plain * 1e3:7.1f} ms {checked * 1e3:7.1f} ms {checked / plain:6.2f}x"
+            f"   largest allocation {allocated_bytes(check)} bytes"
+        )
+
+
+def molecule():
+    atoms = int(torch.randint(10, 30, ()))
+    return Data(
+        x=torch.randn(atoms, 9),
+        edge_index=torch.randint(atoms, (2, 2 * atoms)),
+        edge_attr=torch.randn(2 * atoms, 3),
+        y=torch.randn(1),
+    )
+
+
+class Stored(InMemoryDataset):
+    def __init__(self, graphs):
+        super().__init__()
+        self.data, self.slices = self.collate(graphs)
+
+
+class BuiltOnDemand(torch.utils.data.Dataset):
+    """The worst case: it does nothing but build each graph anew from tensors that are ready."""
+
+    def __init__(self, graphs):
+        self.parts = [graph.to_dict() for graph in graphs]
+
+    def __len__(self):
+        return len(self.parts)
+
+    def __getitem__(self, item):
+        return Data(**self.parts[item])
+
+
+def epochs(count, rounds):
+    graphs = [molecule() for _ in range(count)]
+    datasets = {
+        "list": graphs,
+        "InMemoryDataset": Stored(graphs),
+        "built on demand": BuiltOnDemand(graphs),
+    }
+    print(f"an epoch of a PyG DataLoader over {count:,} graphs, plain and at level watch")
+    for name, dataset in datasets.items():
+        for size in BATCH_SIZES:
+
+            def epoch(loader=DataLoader(dataset, size, shuffle=True)):  # noqa: B008
+                for _ in loader:
+                    pass
+
+            plain, checked = fastest(rounds, lambda: seconds(epoch), lambda: guarded_seconds(epoch))
+            print(
+                f"  {name:<17}batches of {size:<4}{plain * 1e3:6.0f} ms {checked * 1e3:6.0f} ms "
+                f"{checked / plain:6.2f}x"
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--edges", type=int, default=10_000_000)
+    parser.add_argument("--graphs", type=int, default=10_000)
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    large_graph(options.edges, options.rounds)
+    epochs(options.graphs, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

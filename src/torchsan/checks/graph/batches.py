@@ -1,0 +1,66 @@
+"""A batch is one graph made of parts. `starts` holds where each part begins, and then the total."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.graph.evidence import GraphEvidence
+from torchsan.checks.graph.ids import bad_share, describe_bad
+from torchsan.findings.words import counted
+
+
+def starts_of(sizes: Tensor) -> Tensor:
+    return torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+
+
+def stay_in_parts(ids: Tensor, edge_starts: Tensor, node_starts: Tensor) -> bool:
+    """Whether each part's edges, along the last dimension, name only that part's nodes."""
+    if not ids.numel():
+        return True
+    part = torch.repeat_interleave(edge_starts.diff().to(ids.device), output_size=ids.shape[-1])
+    found = torch.searchsorted(node_starts.to(ids.device), ids.contiguous(), right=True)
+    return torch.equal(found, (part + 1).expand_as(found))
+
+
+def crossing_fault(
+    edges: GraphEvidence, source_starts: Tensor, target_starts: Tensor
+) -> Fault | None:
+    """For edges in any order, whose ids are in range."""
+    source_part, target_part = (
+        torch.searchsorted(starts.to(ids.device), ids.contiguous(), right=True) - 1
+        for (ids, _), starts in zip(edges.ends, (source_starts, target_starts), strict=True)
+    )
+    if torch.equal(source_part, target_part):
+        return None
+    details = describe_bad(edges, source_part != target_part)
+    first = details["bad_edges"][0]
+    here, there = int(source_part[first["edge"]]), int(target_part[first["edge"]])
+    return Fault(
+        code="edge-crosses-graphs",
+        message=f"edge {first['edge']}{edges.whose} leads from node {first['source']} in graph "
+        f"{here} of the batch to node {first['target']} in graph {there}",
+        hint="if the edges were made for the whole batch at once, make them within each graph; if "
+        "it was batched by hand, check the graphs' sizes and the amount added to each one's ids",
+        label=bad_share(details),
+        details={
+            **details,
+            "value": first["target"],
+            "bound": int(target_starts[here + 1]),
+            "graph": here,
+        },
+    )
+
+
+def total_fault(sizes: Tensor, count: int, unit: str) -> Fault | None:
+    total = int(sizes.sum())
+    if total == count:
+        return None
+    return Fault(
+        code="batch-count-mismatch",
+        message=f"the sizes of the batch's graphs add up to {counted(total, unit)}, "
+        f"but the batch has {count:,}",
+        hint=f"if {unit}s were added or removed since the sizes were taken, count them again",
+        details={"value": total, "bound": count},
+    )

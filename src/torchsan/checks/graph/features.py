@@ -1,0 +1,51 @@
+"""Features have one row for each node, or for each edge."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from torchsan.checks.fault import Fault
+from torchsan.findings.words import counted
+
+
+def count_fault(
+    name: str,
+    rows: int,
+    count: int,
+    unit: Literal["node", "edge"],
+    whose: str = "",
+    nodes: int | None = None,
+) -> Fault | None:
+    """`nodes` helps to explain a surplus of edges."""
+    if rows == count:
+        return None
+    if unit == "node":
+        hint = "if nodes were added, dropped or cut off, do the same to each of their attributes"
+    elif count == 2 * rows:
+        hint = (
+            "there are twice as many edges: if reverse edges were added, repeat their features, "
+            "as `to_undirected(edge_index, edge_attr)` does"
+        )
+    elif count - rows == nodes:
+        hint = (
+            "there is one more edge for each node: if self-loops were added, give them features, "
+            "as `add_self_loops(edge_index, edge_attr)` does"
+        )
+    else:
+        hint = "if edges were added, dropped or merged, do the same to their features"
+    return Fault(
+        code="feature-count-mismatch",
+        message=f"`{name}`{whose} has {counted(rows, 'row')} for {counted(count, unit)}",
+        hint=hint,
+        details={"value": rows, "bound": count, "attribute": name},
+    )
+
+
+def inferred_count_fault(name: str, rows: int, count: int, whose: str = "") -> Fault:
+    return Fault(
+        code="isolated-nodes-dropped",
+        message=f"`{name}`{whose} has {counted(rows, 'row')}, but the graph has only "
+        f"{counted(count, 'node')}: their number was inferred from the largest id in its edges",
+        hint=f"if the last nodes have no edges, give the graph its size, here `num_nodes={rows}`",
+        details={"value": rows, "bound": count, "attribute": name},
+    )

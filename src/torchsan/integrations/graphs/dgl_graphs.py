@@ -1,0 +1,106 @@
+"""Reads DGL's graphs and id arrays, and finds their faults. It makes no new format of a graph."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.graph import batches, ids, pointers
+from torchsan.checks.graph.evidence import EdgeType, GraphEvidence
+
+Found = tuple[Fault, GraphEvidence | None]
+UNNAMED = ("_N", "_E", "_N")
+
+
+@dataclass(frozen=True)
+class Relation:
+    """One edge type as DGL holds it: sources and targets, or pointers and indices."""
+
+    kind: EdgeType
+    format: str
+    arrays: Sequence[Tensor]
+    source_count: int | None
+    target_count: int | None
+
+    def edges(self) -> GraphEvidence:
+        first, second = self.arrays[:2]
+        if self.format != "coo":
+            first = pointers.expanded(first)
+        source, target = (second, first) if self.format == "csc" else (first, second)
+        source_type, name, target_type = self.kind
+        kind = (source_type.removeprefix("SRC/"), name, target_type.removeprefix("DST/"))
+        counts = self.source_count, self.target_count
+        return GraphEvidence("dgl", source, target, *counts, None if kind == UNNAMED else kind)
+
+    def fault(self) -> Found | None:
+        first, second = self.arrays[:2]
+        if first.dim() != 1 or second.dim() != 1:
+            return None  # DGL's own error says so.
+        if self.format != "coo":
+            line, count = ("row", self.target_count)
+            if self.format == "csc":
+                line, count = ("column", self.source_count)
+            if fault := pointers.pointer_fault(first, len(second), line):
+                return fault, None
+            if ids.within(second, count):
+                return None
+        edges = self.edges()
+        fault = ids.length_fault(edges) or ids.range_fault(edges)
+        return fault and (fault, edges)
+
+
+def relations(graph: Any) -> list[Relation]:
+    """The arrays share DGL's memory, so they show later writes to it."""
+    index = graph._graph
+    created = graph.formats()["created"]
+    found = []
+    for number, kind in enumerate(graph.canonical_etypes):
+        if "coo" in created or not created:
+            form, arrays = "coo", _coordinates(index, number)
+        else:
+            form, arrays = created[0], graph.adj_tensors(created[0], kind)[:2]
+        counts = map(index.num_nodes, index.metagraph.find_edge(number))
+        found.append(Relation(kind, form, arrays, *counts))
+    return found
+
+
+def _coordinates(index: Any, number: int) -> Sequence[Tensor]:
+    """What DGL would pickle is its own arrays, while `edges` also makes one of edge numbers."""
+    arrays = index.get_relation_graph(number).__getstate__().arrays
+    if len(arrays) != 2:
+        return index.edges(number)[:2]
+    return [sys.modules["dgl.backend"].from_dgl_nd(array) for array in arrays]
+
+
+def batch_faults(graph: Any, held: Sequence[Relation]) -> Iterator[Found]:
+    """The faults of the sizes that say where a batch's graphs begin."""
+    nodes, edges = _sizes(graph._batch_num_nodes), _sizes(graph._batch_num_edges)
+    if graph.is_block:
+        return
+    wrong = [
+        *(batches.total_fault(n, graph.num_nodes(kind), "node") for kind, n in nodes.items()),
+        *(batches.total_fault(n, graph.num_edges(kind), "edge") for kind, n in edges.items()),
+    ]
+    yield from ((fault, None) for fault in wrong if fault)
+    for relation in () if any(wrong) else held:
+        if relation.kind[0] in nodes and relation.kind[2] in nodes:
+            starts = (batches.starts_of(nodes[kind]) for kind in relation.kind[::2])
+            found = relation.edges()
+            if fault := batches.crossing_fault(found, *starts):
+                yield fault, found
+
+
+def _sizes(by_type: Mapping[Any, Any] | None) -> dict[Any, Tensor]:
+    return {kind: torch.as_tensor(sizes).flatten() for kind, sizes in (by_type or {}).items()}
+
+
+def faults(graph: Any) -> list[Found]:
+    held = relations(graph)
+    found = [each for relation in held if (each := relation.fault())]
+    return found or list(batch_faults(graph, held))

@@ -1,0 +1,150 @@
+"""Checks PyG graphs as they are batched. A healthy batch is looked at once, not graph by graph."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.checks.graph import batches, features, ids
+from torchsan.engine.monitor import Monitor
+from torchsan.integrations.graphs import pyg_graphs, pyg_history, pyg_shifts, pyg_suspects
+from torchsan.integrations.graphs.pyg_graphs import Flaw, dense, overrides
+from torchsan.integrations.graphs.reporting import CHECKED, as_warning
+
+
+def check(monitor: Monitor, batch: Any, slices: Any, graphs: Sequence[Any]) -> None:
+    monitor.session.checked[CHECKED] += len(graphs)
+    site = monitor.sites.live()
+    flaws: list[Flaw] = []
+    for store in batch.stores:
+        own = slices if store._key is None else slices.get(store._key, {})
+        flaws += _id_flaws(batch, store, own, graphs)
+        flaws += (
+            f._replace(fault=as_warning(f.fault)) for f in _size_flaws(batch, store, own, graphs)
+        )
+        for key in own:
+            if isinstance(value := store._mapping.get(key), Tensor):
+                built = pyg_history.assignment((_example(graphs, store, key), key))
+                pyg_history.assign(store, key, value, built.site if built else site, batched=True)
+    pyg_shifts.remember(batch)
+    for flaw in flaws:
+        pyg_history.report(monitor, flaw)
+
+
+def explain(monitor: Monitor, graphs: Sequence[Any], error: Exception) -> None:
+    """Batching has failed, as it does on edges of unlike shapes."""
+    for number, graph in enumerate(graphs):
+        for flaw in pyg_graphs.form_flaws(graph, number) if pyg_graphs.is_graph(graph) else ():
+            if "shape" in flaw.fault.details and not overrides(graph, "__cat_dim__"):
+                pyg_history.report(monitor, flaw, plain=error)
+
+
+def _example(graphs: Sequence[Any], store: Any, key: str) -> Any:
+    """The store that the batch's value is blamed on: the first, or one that spoiled its dtype."""
+    if key == "edge_index" and store[key].is_floating_point():
+        return next(s for g in graphs if (s := _part(g, store))[key].is_floating_point())
+    return _part(graphs[0], store)
+
+
+def _part(graph: Any, store: Any) -> Any:
+    return next((each for each in graph.stores if each._key == store._key), store)
+
+
+def _node_starts(batch: Any, store: Any) -> list[Tensor] | None:
+    """For sources and targets, if the ids were shifted by the graphs' node counts."""
+    ends = pyg_graphs.end_stores(batch, store)
+    starts = [None if end is None else end._mapping.get("ptr") for end in ends]
+    if overrides(batch, "__inc__") or starts[0] is None or starts[1] is None:
+        return None
+    return [starts[0], starts[1]]
+
+
+def _id_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> Iterator[Flaw]:
+    for key in pyg_graphs.id_keys(batch, store):
+        values, starts = dense(store._mapping.get(key)), _node_starts(batch, store)
+        if values is None:
+            continue
+        if overrides(batch, "__cat_dim__") and batch.__cat_dim__(key, values, store) not in (-1, 1):
+            starts = None
+        if starts is None or values.dim() != 2 or not _is_whole(key, values, slices[key], starts):
+            # A batch of one is not shifted, so its graph is judged as it would be alone.
+            yield from _of_each(store, key, graphs, starts if len(graphs) > 1 else None)
+
+
+def _is_whole(key: str, values: Tensor, edge_starts: Tensor, starts: list[Tensor]) -> bool:
+    if len(values) != 2 and key != "face":
+        return False
+    if starts[0] is starts[1]:
+        return batches.stay_in_parts(values, edge_starts, starts[0])
+    return all(map(batches.stay_in_parts, values, (edge_starts, edge_starts), starts))
+
+
+def _of_each(
+    store: Any, key: str, graphs: Sequence[Any], starts: list[Tensor] | None
+) -> Iterator[Flaw]:
+    for number, graph in enumerate(graphs):
+        part = _part(graph, store)
+        values = dense(part._mapping.get(key))
+        if values is None or part is store:
+            continue
+        counts = starts and tuple(int(each[number + 1] - each[number]) for each in starts)
+        edges = pyg_graphs.edges_of(graph, part, key, number, counts)  # type: ignore[arg-type]
+        if flaw := pyg_graphs.range_flaw(graph, part, key, edges):
+            pyg_suspects.clear(part)
+            yield flaw
+        elif starts and edges and values.dtype in ids.INTEGERS:
+            source, target = (
+                end.long() + int(first[number])
+                for (end, _), first in zip(edges.ends, starts, strict=True)
+            )
+            shifted = dataclasses.replace(edges, source=source, target=target)
+            if fault := ids.cast_fault(shifted, store[key].dtype):
+                yield Flaw(fault, edges, (part, key))
+        elif starts and key == "edge_index" and values.shape[1:] == (2,):
+            whose = pyg_graphs.whose(part, number)
+            if fault := ids.shape_fault(values, whose):
+                yield Flaw(fault, subject=(part, key))
+
+
+def _size_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> Iterator[Flaw]:
+    node_starts = store._mapping.get("ptr")
+    if overrides(batch, "__cat_dim__"):
+        return
+    pairs = [(node_starts, slices[key]) for key in pyg_graphs.NODE_FEATURES if key in slices]
+    if not pairs and node_starts is not None and "edge_index" in slices:
+        yield from _dropped_nodes(batch, store, slices, graphs)
+    if "edge_index" in slices:
+        edge_starts = slices["edge_index"]
+        pairs += [(edge_starts, slices[key]) for key in pyg_graphs.EDGE_FEATURES if key in slices]
+    if any(_differ(*pair) for pair in pairs):
+        for number, graph in enumerate(graphs):
+            yield from pyg_graphs.feature_flaws(graph, number)
+
+
+def _differ(first: object, second: object) -> bool:
+    both = isinstance(first, Tensor) and isinstance(second, Tensor)
+    return both and not torch.equal(first.cpu(), second)  # type: ignore[attr-defined, arg-type]
+
+
+def _dropped_nodes(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> Iterator[Flaw]:
+    """An attribute that follows the inferred node counts, but is longer in some graphs."""
+    if overrides(batch, "__inc__") or any("node" in key for key in store._mapping):
+        return
+    counts = store.ptr.diff().cpu()
+    for key, starts in slices.items():
+        if not isinstance(starts, Tensor) or "edge" in key or "index" in key:
+            continue
+        rows = starts.diff()
+        if starts.dim() != 1 or not _differ(starts, slices["edge_index"]):
+            continue
+        follows = rows.min() < rows.max() or getattr(store[key], "ndim", 0) > 1
+        if follows and (rows >= counts).all() and ((rows == counts) & (rows > 1)).any():
+            for number in (rows > counts).nonzero()[:1, 0].tolist():
+                part = _part(graphs[number], store)
+                sizes = int(rows[number]), int(counts[number])
+                fault = features.inferred_count_fault(key, *sizes, pyg_graphs.whose(part, number))
+                yield Flaw(fault, subject=(part, "edge_index"))

@@ -1,0 +1,135 @@
+"""Which line gave each attribute of a PyG graph its value."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchsan._compat import dispatch
+from torchsan.checks.graph import ids
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.sites import Site
+from torchsan.integrations.graphs import reporting
+from torchsan.integrations.graphs.notes import Notes
+from torchsan.integrations.graphs.pyg_graphs import Field, Flaw, dense, holds_ids
+
+MARK = "_torchsan_graph"
+"""On the storage of an attribute, so that its views lead back to the graph."""
+MOST_RECENT = 64
+_WIRING = {"edge_index": "batch", "batch": "edge_index"}
+
+_order = itertools.count()
+
+
+class Assignment(NamedTuple):
+    site: Site | None
+    order: int
+    resized: bool = False
+    """It replaced a value of another size."""
+    batched: bool = False
+    """The value is what batching made of the graphs' own."""
+    version: int | None = None
+
+
+class History:
+    __slots__ = ("assignments", "built", "judged")
+
+    def __init__(self, built: Assignment | None = None) -> None:
+        self.built = built
+        """It stands for each attribute that has no assignment of its own."""
+        self.assignments: dict[str, Assignment] = {}
+        self.judged: set[object] = set()
+        """The uses that were checked since the last assignment."""
+
+
+histories: Notes[History] = Notes()
+_recent: deque[weakref.ref[Any]] = deque(maxlen=MOST_RECENT)
+rewired: deque[weakref.ref[Any]] = deque(maxlen=4)
+"""Batches whose edges are the program's own, until a layer has run on them."""
+
+
+def forget() -> None:
+    histories.clear()
+    _recent.clear()
+    rewired.clear()
+
+
+def history(store: Any) -> History:
+    return histories.get(store) or histories.put(store, History())
+
+
+def assignment(held: Field | None) -> Assignment | None:
+    if held is None or (past := histories.get(held[0])) is None:
+        return None
+    return past.assignments.get(held[1], past.built)
+
+
+def build(store: Any, site: Site) -> None:
+    """A constructor has given the store all that it holds."""
+    built = Assignment(site, next(_order))
+    histories.put(store, History(built))
+    for key, value in store._mapping.items():
+        if holds_ids(key):
+            carry(store, key, value, built)
+
+
+def assign(store: Any, key: str, value: Any, site: Site | None, **how: bool) -> None:
+    carry(store, key, value, Assignment(site, next(_order), **how))
+
+
+def carry(store: Any, key: str, value: Any, assigned: Assignment, *, same: bool = False) -> None:
+    """Let `value` stand for what was assigned: that tensor itself (`same`), or a copy of it."""
+    past = history(store)
+    past.judged.clear()
+    is_ids = holds_ids(key)
+    may_index = is_ids or (assigned.batched and getattr(value, "dtype", None) in ids.INTEGERS)
+    if may_index and (values := dense(value)) is not None:
+        if not same:
+            assigned = Assignment(*assigned[:-1], dispatch.version(values))
+        reference = weakref.ref(store)
+        setattr(values.untyped_storage(), MARK, (reference, key))
+        if is_ids:
+            _recent.append(reference)
+    past.assignments[key] = assigned
+    if not assigned.batched and _WIRING.get(key) in store._mapping:
+        rewired.append(weakref.ref(store))
+
+
+def is_changed(held: Field) -> bool:
+    """Whether the ids were written in place since they were assigned."""
+    past, values = assignment(held), dense(held[0]._mapping.get(held[1]))
+    if past is None or past.version is None or values is None:
+        return False
+    return dispatch.version(values) != past.version
+
+
+def holder(tensor: Tensor) -> Field | None:
+    """The attribute that `tensor` is, or is a view of."""
+    storage = tensor.untyped_storage()
+    reference, key = getattr(storage, MARK, (None, ""))
+    if reference is None or (store := reference()) is None or store._parent() is None:
+        return None
+    values = dense(store._mapping.get(key))
+    return (store, key) if values is not None and values.untyped_storage() is storage else None
+
+
+def recent_graphs() -> Iterator[Any]:
+    """The graphs that were last given edges, newest first."""
+    stores = (reference() for reference in reversed(list(_recent)))
+    graphs = (store._parent() for store in stores if store is not None)
+    return iter({id(graph): graph for graph in graphs if graph is not None}.values())
+
+
+def report(monitor: Monitor, flaw: Flaw, used: Site | None = None, **how: Any) -> None:
+    """Blame the subject's line, unless the count that it must fit was replaced afterwards."""
+    blamed, measure = assignment(flaw.subject), assignment(flaw.measure)
+    changed = "end" in flaw.fault.details and flaw.subject is not None and is_changed(flaw.subject)
+    if measure and measure.resized and (blamed is None or measure.order > blamed.order):
+        blamed = measure
+    site = blamed.site if blamed else None
+    reporting.report(monitor, flaw.fault, flaw.edges, site, used, changed=changed, **how)

@@ -1,0 +1,122 @@
+"""Sees a graph's attributes being used as an index: in a layer, or in the program's own code."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from torchsan._compat import dispatch
+from torchsan.checks.fault import Fault
+from torchsan.checks.graph import ids
+from torchsan.checks.index.ranges import InRange
+from torchsan.checks.preconditions import Rule
+from torchsan.engine.monitor import Call, Monitor
+from torchsan.engine.plans import plan_for
+from torchsan.integrations.graphs import (
+    pyg_failures,
+    pyg_graphs,
+    pyg_history,
+    pyg_shifts,
+    pyg_suspects,
+)
+from torchsan.integrations.graphs.pyg_graphs import Flaw, dense
+from torchsan.integrations.graphs.reporting import as_warning
+
+LOOKUPS = ("embedding", "_embedding_bag", "nll_loss", "one_hot", "multi_margin")
+"""These ops index a model's own table or its classes, never the rows of a batch."""
+READS = ("index", "index_select", "gather", "embedding")
+
+
+class Indexing(threading.local):
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._cause: Flaw | None = None
+        """Why the index that was last seen is about to be refused."""
+
+    def used(self, call: Call, rule: Rule) -> None:
+        self._cause = None
+        if not isinstance(rule, InRange) or (index := dense(rule.subject)) is None:
+            return
+        held = pyg_history.holder(index)
+        if held is not None:
+            self._judge(call, rule, *held, index)
+        elif index.dim() and index.is_cpu and not any(index.stride()[1:]):
+            line = index[(slice(None), *[0] * (index.dim() - 1))] if index.dim() > 1 else index
+            for found in pyg_shifts.copies_in(line, rule.bound):
+                self._judge(call, rule, *found)
+            if pyg_history.rewired and rule.holds():
+                self._check_rewired(rule.bound)
+
+    def _check_rewired(self, bound: int) -> None:
+        """A layer that adds self-loops indexes with a copy of the edges: go by the node count."""
+        waiting = list(pyg_history.rewired)
+        pyg_history.rewired.clear()
+        for reference in waiting:
+            if (store := reference()) is None or (graph := store._parent()) is None:
+                continue
+            if pyg_graphs.node_count(graph, store)[0] != bound or not pyg_failures.in_layer():
+                pyg_history.rewired.append(reference)
+            elif flaw := pyg_graphs.crossing_flaw(graph, store):
+                pyg_history.report(self._monitor, flaw._replace(fault=as_warning(flaw.fault)))
+
+    def refused(self, fault: Fault, **how: Any) -> bool:
+        cause, self._cause = self._cause, None
+        flaw = cause or pyg_failures.behind_index(fault)
+        if flaw is not None:
+            error = dataclasses.replace(flaw.fault, severity="error")
+            pyg_history.report(self._monitor, flaw._replace(fault=error), **how)
+        return flaw is not None
+
+    def leaves(self, tensor: Tensor, words: str) -> None:
+        values = dense(tensor)
+        if values is None or values.dtype not in ids.INTEGERS or "saves" in words:
+            return
+        held = pyg_history.holder(values)
+        if held and (flaw := pyg_shifts.flaw_of(*held, values, None, False)):
+            pyg_history.report(self._monitor, flaw._replace(fault=as_warning(flaw.fault)))
+
+    def _judge(self, call: Call, rule: InRange, store: Any, key: str, index: Tensor) -> None:
+        judged = pyg_history.history(store).judged
+        use = key, rule.bound, index.storage_offset(), dispatch.version(index)
+        if use in judged:
+            return
+        judged.add(use)
+        op = plan_for(call.op).name
+        is_table = op.startswith(LOOKUPS) or isinstance(call.args[0], Parameter)
+        flaw = pyg_shifts.flaw_of(store, key, index, rule.bound, is_table)
+        if flaw is not None and not pyg_failures.in_layer():
+            flaw = flaw._replace(fault=as_warning(flaw.fault))
+        flaw = flaw or self._id_flaw(store, key, rule, op)
+        if flaw is None:
+            return
+        judged.discard(use)
+        if rule.holds():
+            pyg_history.report(self._monitor, flaw)
+        else:
+            self._cause = flaw
+
+    def _id_flaw(self, store: Any, key: str, rule: InRange, op: str) -> Flaw | None:
+        """What indexing lets pass: a negative id, or one of another graph in the batch."""
+        graph, past = store._parent(), pyg_history.assignment((store, key))
+        key = "src" if key == "dst" else key
+        if key not in pyg_graphs.id_keys(graph, store):
+            return None
+        if past is not None and past.batched and not pyg_history.is_changed((store, key)):
+            return None  # Batching has checked it.
+        if self._monitor.flags.defers(rule.subject):
+            self._monitor.session.cannot_see(
+                "edges between the graphs of a batch on an accelerator"
+            )
+            return None
+        if not ids.within(rule.subject, None):
+            return pyg_graphs.range_flaw(graph, store, key, pyg_graphs.edges_of(graph, store, key))
+        if not ids.within(rule.subject, rule.bound):
+            return None
+        if op in READS and rule.bound != pyg_graphs.node_count(graph, store)[0]:
+            pyg_suspects.clear(store)  # The nodes are the rows of some other tensor.
+        flaw = pyg_graphs.crossing_flaw(graph, store) if key == "edge_index" else None
+        return flaw and flaw._replace(fault=as_warning(flaw.fault))
