@@ -33,7 +33,7 @@ class Built:
 def reproduce(tmp_path):
     """Build the script for `program()`'s error in this process, which saves two start-ups."""
 
-    def build(program, **settings):
+    def build(program, then=lambda: None, **settings):
         cases = []
 
         def load(finding):
@@ -43,6 +43,7 @@ def reproduce(tmp_path):
         with pytest.raises(torchsan.SanitizerError), torchsan.guard(repro=tmp_path, **settings):
             waiting, current().on_first_error = current().spool.folder, load
             program()
+        then()
         [(finding, case)] = cases
         answer = builder.answer(case, {**finding.details, "code": finding.code}, tmp_path)
         assert "reason" not in answer

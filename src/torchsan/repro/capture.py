@@ -53,7 +53,7 @@ class Capturer:
         try:
             calls = self._calls_at_birth(birth, plan, bound)
         except NoReproducer:
-            return
+            return  # The reason comes up again if it does damage.
         self._births[birth] = calls, sum(map(case.bytes_in, calls))
         if calls and get_worker_info() is not None:
             folder = self._monitor.session.spool.folder

@@ -71,7 +71,9 @@ def keep(plan: Plan, bound: dict[str, Any], gradients: list[Any] | None = None) 
         if argument.name in plan.outs or argument.name in _SET_UP:
             continue
         value = bound.get(argument.name, argument.default_value)
-        if not argument.has_default_value() and not argument.kwarg_only:
+        if argument.name == "scalars" and plan.name in ("addcdiv", "addcmul"):
+            keywords["value"] = value  # The single op takes it by another name.
+        elif not argument.has_default_value() and not argument.kwarg_only:
             positional[argument.name] = value
         elif any(True for _ in tensors_in(value)) or value != argument.default_value:
             keywords[argument.name] = value

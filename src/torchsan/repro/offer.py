@@ -28,7 +28,7 @@ def offer(waiting: Path, destination: Path, finding: Finding) -> Finding:
     details = finding.details
     try:
         source, tensors, held = _verified(_case_file(waiting, finding), finding)
-        script, text = folder.deliver(destination, _comment(finding) + source, tensors)
+        script, text = folder.deliver(destination, as_comment(finding) + source, tensors)
     except (NoReproducer, OSError) as reason:
         said = f"none was written, because {_in_words(reason, destination)}"
     else:
@@ -99,7 +99,7 @@ def _last_words(done: subprocess.CompletedProcess[str]) -> str:
     return lines[-1] if lines and done.returncode > 0 else f"exit status {done.returncode}"
 
 
-def _comment(finding: Finding) -> str:
+def as_comment(finding: Finding) -> str:
     """Line 2 is fixed text, as Python would take a `coding:` in it for the file's encoding."""
     lines = textwrap.wrap(printable(f"{finding.code}: {finding.message}"), 98)
     return "".join(f"# {line}\n" for line in ["The original error:", *lines])
