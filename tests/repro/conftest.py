@@ -45,7 +45,7 @@ def reproduce(tmp_path):
             program()
         then()
         [(finding, case)] = cases
-        answer = builder.answer(case, {**finding.details, "code": finding.code}, tmp_path)
+        answer = builder.answer(case, finding, tmp_path)
         assert "reason" not in answer
         return Built(finding, tmp_path / "repro.py", answer["holds"])
 

@@ -1,16 +1,17 @@
 """`python -m torchsan.repro.builder CASE FOLDER`: writes the shrunk script for a case into FOLDER.
 
-It reads the finding's details as JSON from stdin, and leaves its own answer in `answer.json`.
+It reads the finding as a JSON report from stdin, and leaves its own answer in `answer.json`.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchsan.findings import Finding, Report
 from torchsan.repro import folder
 from torchsan.repro.case import Case
 from torchsan.repro.drafts import drafts
@@ -23,28 +24,31 @@ from torchsan.settings import Settings
 SECONDS_TO_SHRINK = 20
 
 
-def build(case: Case, details: Mapping[str, Any]) -> tuple[Program, Outcome]:
+def build(case: Case, finding: Finding) -> tuple[Program, Outcome]:
     judge = Judge(Settings(shadow=case.shadow))
     with judge.sitting():
-        for draft in drafts(case, details):
+        for draft in drafts(case, finding):
             outcome = judge.outcome(draft[-1])
             if _shows_a_fault(draft[-1], outcome):
                 program = next((p for p in draft if judge.agrees(p, outcome)), draft[-1])
-                small = shrink(program, lambda p: judge.agrees(p, outcome), SECONDS_TO_SHRINK)  # noqa: B023
-                return small, outcome
-    raise NoReproducer("the op did not show the fault again when it was run alone")
+                same_fault = functools.partial(judge.agrees, wanted=outcome)
+                return shrink(program, same_fault, SECONDS_TO_SHRINK), outcome
+    raise NoReproducer("no script of a few lines was found that shows this fault safely")
 
 
 def _shows_a_fault(program: Program, outcome: Outcome) -> bool:
-    """An exception counts only if torchsan has a finding for it: a draft may be a wrong call."""
+    """An exception counts only if torchsan has a finding for it: a draft may be a wrong call.
+
+    That cannot happen to the fixed lines that a graph library is given.
+    """
     if program.check or program.assumption:
         return outcome.exception == "AssertionError"
-    return outcome.exception is not None and outcome.checked.refused
+    return outcome.exception is not None and (outcome.checked.refused or bool(program.imports))
 
 
-def answer(case: Case, details: Mapping[str, Any], into: Path) -> dict[str, Any]:
+def answer(case: Case, finding: Finding, into: Path) -> dict[str, Any]:
     try:
-        program, outcome = build(case, details)
+        program, outcome = build(case, finding)
     except NoReproducer as reason:
         return {"reason": str(reason)}
     (into / folder.SCRIPT).write_text(program.source(), encoding="utf-8")
@@ -58,5 +62,5 @@ def answer(case: Case, details: Mapping[str, Any], into: Path) -> dict[str, Any]
 
 if __name__ == "__main__":
     case_file, into = map(Path, sys.argv[1:])
-    said = answer(Case.load(case_file), json.load(sys.stdin), into)
+    said = answer(Case.load(case_file), Report.from_json(sys.stdin.read()).findings[0], into)
     (into / folder.ANSWER).write_text(json.dumps(said), encoding="utf-8")

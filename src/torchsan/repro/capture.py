@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 import weakref
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from torchsan import files
-from torchsan._compat import autograd, dispatch
+from torchsan._compat import autograd
+from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.nonfinite import causes
 from torchsan.engine.monitor import Call, Monitor
 from torchsan.engine.plans import ARRIVALS, Plan, plan_for, tensors_in
 from torchsan.engine.trails import Birth
-from torchsan.findings import Finding
+from torchsan.findings import Finding, Place
 from torchsan.repro import case, spool
-from torchsan.repro.case import Case, KeptCall
+from torchsan.repro.case import Case, KeptCall, KeptGraph
 from torchsan.repro.recent import Recent, Seen, is_readable, target_of
 from torchsan.repro.spool import NoReproducer
 
@@ -54,29 +58,46 @@ class Capturer:
             calls = self._calls_at_birth(birth, plan, bound)
         except NoReproducer:
             return  # The reason comes up again if it does damage.
-        self._births[birth] = calls, sum(map(case.bytes_in, calls))
+        size = sum(case.size_of(each.values) for call in calls for each in call.operands)
+        self._births[birth] = calls, size
         if calls and get_worker_info() is not None:
             folder = self._monitor.session.spool.folder
             path = spool.for_birth(folder, birth.hop.op, birth.hop.site.location)
             if not path.exists():
-                Case("nonfinite", calls).save(path)
+                Case(calls).save(path)
 
     def _calls_at_birth(
         self, birth: Birth, plan: Plan, bound: dict[str, Any] | None
     ) -> list[KeptCall]:
-        here = self._recent.at(birth.hop.site.location)
+        location = birth.hop.site.location
+        here = self._recent.at(location)
         if birth.fault is causes.NEGATIVE_DETERMINANT:
             return _kept(seen for seen in here if seen.plan.name == "_linalg_slogdet")
         if birth.evidence.node and bound is None:  # The node has long since run.
             return _kept((seen for seen in here if seen.node is not None), backward=True)
         if birth.evidence.node:
             return self._forward_call()
-        same = (seen for seen in here if seen.plan is plan)
         if bound is None:
-            return _kept(same)
+            return self._calls_at(location, birth.hop.op)
+        target = target_of(bound)
+        calls = self._recent.newest_first()
+        own = next((seen for seen in calls if seen.plan is plan and seen.target == target), None)
+        if own is not None and (own.site.location, plan.label) != (location, birth.hop.op):
+            return [*self._from_blamed_to(own, birth), *self._calls_at(location, birth.hop.op)]
         if plan.written:
-            return _kept(islice((seen for seen in same if seen.target == target_of(bound)), 1))
+            return _kept([own] if own else [])
         return [_keep(plan, bound)]
+
+    def _from_blamed_to(self, last: Seen, birth: Birth) -> list[KeptCall]:
+        """An earlier op is to blame, such as one whose eps became 0: keep the ops in between too."""
+        blamed = birth.hop.op, birth.hop.site.location
+        way = self._recent.way(lambda seen: (seen.plan.label, seen.site.location) == blamed, last)
+        if way is None:
+            return []
+        earlier = None
+        for seen, argument in reversed(way):
+            earlier = argument, dataclasses.replace(_keep(seen.plan, seen.bound), earlier=earlier)
+        return [dataclasses.replace(_keep(last.plan, last.bound), earlier=earlier)]
 
     def _forward_call(self) -> list[KeptCall]:
         seen = self._recent.forward_of_running_node()
@@ -93,10 +114,12 @@ class Capturer:
         return finding
 
     def _case(self, finding: Finding, evidence: object) -> Case:
-        calls = self._calls(finding, evidence) or self._calls_by_line(finding)
+        if finding.family == "graph" and not isinstance(evidence, Call):
+            return Case([], _kept_graph(finding, evidence))
+        calls = self._calls(finding, evidence) or self._calls_at(finding.location, finding.op)
         if not calls:
             raise NoReproducer(_GONE)
-        return Case(finding.family, calls, self._monitor.settings.shadow)
+        return Case(calls, shadow=self._monitor.settings.shadow)
 
     def _calls(self, finding: Finding, evidence: object) -> list[KeptCall]:
         if isinstance(evidence, Birth):
@@ -105,8 +128,6 @@ class Capturer:
             return self._births.get(evidence, ([], 0))[0]
         if not isinstance(evidence, Call):
             return []
-        if not dispatch.is_operator(evidence.op):
-            return [case.keep_function(evidence.op, evidence.args, evidence.kwargs)]
         plan = plan_for(evidence.op)
         forward = self._forward_call() if autograd.in_backward() else []
         return [*forward, _keep(plan, plan.bind(evidence.args, evidence.kwargs))]
@@ -129,9 +150,18 @@ class Capturer:
             raise NoReproducer("no op computed this value, and none that took it in was seen")
         return _kept(sorted(takers, key=lambda seen: seen.plan.label != op))
 
-    def _calls_by_line(self, finding: Finding) -> list[KeptCall]:
-        here = self._recent.at(finding.location)
-        return _kept(seen for seen in here if seen.plan.label == finding.op)
+    def _calls_at(self, location: Place | None, op: str | None) -> list[KeptCall]:
+        return _kept(seen for seen in self._recent.at(location) if seen.plan.label == op)
+
+
+def _kept_graph(finding: Finding, edges: object) -> KeptGraph:
+    if not isinstance(edges, GraphEvidence):
+        in_dgl = any("dgl" in Path(place.file).parts for place in finding.stack if place.library)
+        return KeptGraph("dgl" if in_dgl or "torch_geometric" not in sys.modules else "pyg")
+    ends = {"source": edges.source, "target": edges.target}
+    copies = {name: ids.detach().to("cpu", copy=True) for name, ids in ends.items()}
+    counts = edges.source_count, edges.target_count
+    return KeptGraph(edges.library, copies, counts, edges.edge_type)
 
 
 def _kept(calls: Iterable[Seen], *, backward: bool = False) -> list[KeptCall]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torchsan.engine.plans import Plan, tensors_in
 
 MOST_BYTES = 128 << 20
 """Of one call's operands. Beyond it, the largest are replaced by zeros."""
-_SET_UP = frozenset(["generator", "device", "pin_memory", "layout", "memory_format"])
+_SET_UP = frozenset(["generator", "device", "pin_memory", "memory_format"])
 
 
 @dataclass(frozen=True)
@@ -38,17 +38,34 @@ class KeptCall:
     defaults: dict[str, Any] = field(default_factory=dict)
     gradients: list[Operand | None] | None = None
     """For a fault in this call's backward pass: what came in for each result, if that is known."""
+    earlier: tuple[str, KeptCall] | None = None
+    """An argument that is to be computed, and the call that does it."""
 
     @property
     def name(self) -> str:
         return self.function.rpartition(".")[2]
 
+    @property
+    def operands(self) -> list[Operand]:
+        found = self.earlier[1].operands if self.earlier else []
+        mapped([self.positional, self.keywords, self.gradients], Operand, found.append)
+        return found
+
+
+@dataclass(frozen=True)
+class KeptGraph:
+    library: str
+    ends: dict[str, Tensor] = field(default_factory=dict)
+    """The `source` and `target` ids, for a fault that lies in them."""
+    counts: tuple[int | None, int | None] = (None, None)
+    edge_type: tuple[str, str, str] | None = None
+
 
 @dataclass(frozen=True)
 class Case:
-    family: str
     calls: list[KeptCall]
     """The likeliest culprit first."""
+    graph: KeptGraph | None = None
     shadow: bool = False
 
     def save(self, path: Path) -> None:
@@ -58,7 +75,7 @@ class Case:
 
     @staticmethod
     def load(path: Path) -> Case:
-        with torch.serialization.safe_globals([Case, KeptCall, Operand]):
+        with torch.serialization.safe_globals([Case, KeptCall, KeptGraph, Operand]):
             return torch.load(path, weights_only=True)
 
 
@@ -75,23 +92,11 @@ def keep(plan: Plan, bound: dict[str, Any], gradients: list[Any] | None = None) 
             keywords["value"] = value  # The single op takes it by another name.
         elif not argument.has_default_value() and not argument.kwarg_only:
             positional[argument.name] = value
-        elif any(True for _ in tensors_in(value)) or value != argument.default_value:
+        elif isinstance(value, Tensor) or value not in (argument.default_value, torch.strided):
             keywords[argument.name] = value
         else:
             defaults[argument.name] = value
     return _copied(KeptCall(f"torch.ops.{name}", positional, keywords, defaults, gradients))
-
-
-def keep_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> KeptCall:
-    """Copy a call that was refused before it came to an ATen op."""
-    positional = {f"x{number or ''}": value for number, value in enumerate(args)}
-    return _copied(KeptCall(torch.overrides.resolve_name(function), positional, kwargs))
-
-
-def bytes_in(call: KeptCall) -> int:
-    sizes: list[int] = []
-    mapped(vars(call), Operand, lambda operand: sizes.append(size_of(operand.values)))
-    return sum(sizes)
 
 
 def _copied(call: KeptCall) -> KeptCall:

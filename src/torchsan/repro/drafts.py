@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import keyword
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from torchsan.findings import Finding
+from torchsan.repro import graphs
 from torchsan.repro.case import Case, KeptCall, Operand, mapped
 from torchsan.repro.program import Input, Program, literal
 from torchsan.repro.spelling import spellings
@@ -30,9 +33,20 @@ class _Arguments:
     def __init__(self, call: KeptCall, *, on_cpu: bool) -> None:
         self.call, self._on_cpu = call, on_cpu
         self.inputs: dict[str, Input] = {}
-        self._named = {
-            name: mapped(value, Operand, lambda operand, name=name: self.add(name, operand))  # type: ignore[misc]
-            for name, value in _with_lengths_as_tensors(call).items()
+        self._steps: list[str] = []
+        self._named = self._name(call)
+
+    def _name(self, call: KeptCall) -> dict[str, Any]:
+        """Inputs for the call's tensors, and a line for each earlier call."""
+        named = _with_lengths_as_tensors(call)
+        if call.earlier is not None:
+            argument, earlier = call.earlier
+            text = next(spellings(earlier, _texts(self._name(earlier))))
+            named[argument] = _Variable(f"step{len(self._steps) + 1}")
+            self._steps.append(f"{named[argument]} = {text}")
+        return {
+            name: mapped(value, Operand, functools.partial(self.add, name))
+            for name, value in named.items()
         }
 
     def add(self, argument: str, operand: Operand) -> _Variable:
@@ -53,15 +67,19 @@ class _Arguments:
 
     def spelled(self, change: Callable[[Any], Any] = lambda value: value) -> list[str]:
         changed = mapped(self._named, object, change)
-        return list(spellings(self.call, {key: literal(value) for key, value in changed.items()}))
+        return list(spellings(self.call, _texts(changed)))
 
     def program(self, body: list[str], check: list[str]) -> Program:
-        return Program(self.inputs, tuple(body), tuple(check)).without_unused_inputs()
+        return Program(self.inputs, (*self._steps, *body), tuple(check)).without_unused_inputs()
 
 
 class _Variable(str):
     def __repr__(self) -> str:
         return str(self)
+
+
+def _texts(arguments: dict[str, Any]) -> dict[str, str]:
+    return {name: literal(value) for name, value in arguments.items()}
 
 
 def _with_lengths_as_tensors(call: KeptCall) -> dict[str, Any]:
@@ -73,29 +91,30 @@ def _with_lengths_as_tensors(call: KeptCall) -> dict[str, Any]:
     }
 
 
-def drafts(case: Case, details: Mapping[str, Any]) -> Iterator[Draft]:
+def drafts(case: Case, finding: Finding) -> Iterator[Draft]:
     """On the CPU first: anyone can run that, and a bad index gets a clear error there."""
+    if case.graph is not None:
+        yield from ([program] for program in graphs.programs(case.graph, finding))
     for call in case.calls:
-        devices: set[str] = set()
-        mapped(vars(call), Operand, lambda operand, found=devices: found.add(operand.device))  # type: ignore[misc]
+        devices = {operand.device for operand in call.operands}
         for on_cpu in (True, False) if devices - {"cpu"} else (True,):
             arguments = _Arguments(call, on_cpu=on_cpu)
             if call.gradients is not None:
-                yield from _backward(arguments, details)
+                yield from _backward(arguments, finding)
                 continue
-            for kind in _BY_FAMILY[case.family]:
-                yield from kind(arguments, details)
+            for kind in _BY_FAMILY[finding.family]:
+                yield from kind(arguments, finding)
 
 
-def _raises(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+def _raises(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     yield [arguments.program([call], []) for call in arguments.spelled()]
 
 
-def _goes_unchecked(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+def _goes_unchecked(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     """The CPU kernel would go out of bounds without a word, so the script stops in front of it."""
-    if details["code"] not in _OUT_OF_RANGE:
+    if finding.code not in _OUT_OF_RANGE:
         return
-    value, bound = details["value"], details.get("bound")
+    value, bound = finding.details["value"], finding.details.get("bound")
     for name, each in arguments.inputs.items():
         if not each.values.is_floating_point() and value in each.values:
             valid = f"{name} >= 0" if value < 0 else f"{name} < {bound}"
@@ -109,12 +128,18 @@ def _goes_unchecked(arguments: _Arguments, details: Mapping[str, Any]) -> Iterat
             ]
 
 
+def _breaks_invariants(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
+    """A sparse constructor, which checks its indices only if it is asked to."""
+    for call in arguments.spelled()[:-1]:
+        yield [arguments.program([call[:-1] + ", check_invariants=True)"], [])]
+
+
 def _results(call: str, number: int | None) -> list[str]:
     """A natural spelling often gives only the one result that matters."""
     return [call] if number is None else [call, f"{call}[{number}]"]
 
 
-def _bears(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+def _bears(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     if arguments.call.name == "_linalg_slogdet":
         check = ['assert not result.isnan().any(), f"the result holds nan: {result}"']
         yield [arguments.program(["result = torch.logdet(matrix)"], check)]
@@ -128,7 +153,7 @@ def _bears(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]
             ]
 
 
-def _strays(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+def _strays(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     """The result differs from that of the same call in 64 bits: the plainest difference first."""
 
     def widened(value: Any) -> Any:
@@ -139,6 +164,8 @@ def _strays(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft
             return value
         return _Variable(f"{value}.{'double' if dtype.is_floating_point else 'long'}()")
 
+    if arguments.call.earlier is not None:
+        return
     pairs = list(zip(arguments.spelled(), arguments.spelled(widened), strict=True))
     told = 'f"the result is {result.tolist()}, and in 64 bits {exact.tolist()}"'
     for close in (
@@ -152,7 +179,7 @@ def _strays(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft
         ]
 
 
-def _backward(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Draft]:
+def _backward(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     call = arguments.call
     leaves = [name for name, each in arguments.inputs.items() if each.requires_grad]
     given = {n: arguments.add("gradient", g) for n, g in enumerate(call.gradients or ()) if g}
@@ -188,6 +215,7 @@ def _backward(arguments: _Arguments, details: Mapping[str, Any]) -> Iterator[Dra
 
 _BY_FAMILY = {
     "index": (_raises, _goes_unchecked),
+    "graph": (_breaks_invariants,),
     "kernel": (_raises,),
     "nonfinite": (_bears,),
     "precision": (_raises, _bears, _strays),

@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchsan.findings import Finding, Remark
+from torchsan.findings import Finding, Remark, Report
 from torchsan.findings.words import counted
 from torchsan.render.terminal import printable
 from torchsan.repro import folder, spool
@@ -59,8 +59,8 @@ def _verified(case_file: Path, finding: Finding) -> tuple[str, bytes, dict[str, 
     """The script, its tensor file, and how many of the user's values each input holds."""
     with tempfile.TemporaryDirectory(prefix="torchsan-") as name:
         scratch = Path(name)
-        details = json.dumps({**finding.details, "code": finding.code}, default=str)
-        built = _python(scratch, "-m", "torchsan.repro.builder", case_file, scratch, stdin=details)
+        report = Report(findings=(finding,)).to_json()
+        built = _python(scratch, "-m", "torchsan.repro.builder", case_file, scratch, stdin=report)
         if built.returncode:
             raise NoReproducer(f"the process that shrinks it failed: {_last_words(built)}")
         answer = json.loads((scratch / folder.ANSWER).read_text(encoding="utf-8"))

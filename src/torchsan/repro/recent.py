@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import dropwhile, islice
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torchsan.findings import Place
 from torchsan.repro.case import mapped, size_of
 
 MOST_CALLS = 8192
+MOST_STEPS = 5
 MOST_BYTES = 256 << 20
 
 
@@ -27,12 +29,16 @@ class Seen:
     plan: Plan
     bound: dict[str, Any]
     """Shares the program's storages, but for what the op was about to overwrite."""
+    sources: dict[int, str]
+    """The arguments' names, by the address of their storage."""
     site: Site
     target: int
     """The `id` of its first argument, which tells apart the ops of one foreach call."""
     node: int | None
     """The sequence number of its autograd node."""
     size: int
+    result: int | None = None
+    """The address of its result's storage."""
     gradients: list[Tensor | None] | None = None
     """What the node is being given, while it runs."""
 
@@ -64,25 +70,31 @@ class Recent:
             return kernel
 
         def noting(*args: Any, **kwargs: Any) -> Any:
-            if torch.is_grad_enabled() or not autograd.in_backward():
-                differentiable = torch.is_grad_enabled()
+            differentiable, calls = torch.is_grad_enabled(), []
+            if differentiable or not autograd.in_backward():
                 with self._monitor.checking():
-                    for bound in _single_calls(plan, plan.bind(args, kwargs)):
-                        self._note(plan, bound, differentiable)
-            return kernel(*args, **kwargs)
+                    each_call = _single_calls(plan, plan.bind(args, kwargs))
+                    calls = [self._note(plan, bound, differentiable) for bound in each_call]
+            result = kernel(*args, **kwargs)
+            with self._monitor.session.contained():
+                outputs = tensors_in(args[:1] if plan.written and result is None else result)
+                for seen, output in zip(calls, outputs, strict=False):
+                    if seen is not None:
+                        seen.result = _address(output)
+            return result
 
         return noting
 
-    def _note(self, plan: Plan, bound: dict[str, Any], differentiable: bool) -> None:
+    def _note(self, plan: Plan, bound: dict[str, Any], differentiable: bool) -> Seen | None:
         tensors = list(tensors_in(bound))
         if not all(map(is_readable, tensors)) or any(map(self._monitor.flags.capturing, tensors)):
-            return
+            return None
         written = list(tensors_in([bound.get(name) for name in plan.written]))
         # A parameter stays alive in any case.
         held = [each for each in tensors if not isinstance(each, torch.nn.Parameter)]
         size = sum(map(size_of, held + written))
         if size > MOST_BYTES // 2:
-            return
+            return None
 
         def alias(tensor: Tensor) -> Tensor:
             kept = tensor.detach()
@@ -92,13 +104,32 @@ class Recent:
 
         has_node = differentiable and any(each.requires_grad for each in tensors)
         node = autograd.next_sequence_number() - 1 if has_node else None
-        site = self._monitor.sites.live()
-        seen = Seen(plan, mapped(bound, Tensor, alias), site, target_of(bound), node, size)
+        site, aliases = self._monitor.sites.live(), mapped(bound, Tensor, alias)
+        plain = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
+        sources = {address: name for name, value in plain.items() if (address := _address(value))}
+        seen = Seen(plan, aliases, sources, site, target_of(bound), node, size)
         with self._lock:
             self._calls.append(seen)
             self._size += size
             while self._size > MOST_BYTES or len(self._calls) > MOST_CALLS:
                 self._size -= self._calls.popleft().size
+        return seen
+
+    def way(self, first: Callable[[Seen], bool], last: Seen) -> list[tuple[Seen, str]] | None:
+        """The calls that lead to `last` from one that `first` accepts, the latest first.
+
+        Each comes with the argument by which the next call took its result.
+        """
+        older = dropwhile(lambda seen: seen is not last, self.newest_first())
+        ways: list[tuple[Seen, list[tuple[Seen, str]]]] = [(last, [])]
+        for seen in islice(older, 1, None):
+            for taker, way in list(ways):
+                if len(way) < MOST_STEPS and (name := taker.sources.get(seen.result or 0)):
+                    if first(seen):
+                        return [*way, (seen, name)]
+                    ways.append((seen, [*way, (seen, name)]))
+                    break
+        return None
 
     def _by_node(self) -> dict[int, Seen]:
         """The oldest call wins: an op that has no derivative makes no node of its own."""
@@ -143,6 +174,11 @@ def is_readable(tensor: Tensor) -> bool:
         and dispatch.local_shard(tensor) is tensor
         and dispatch.stored_values(tensor) is not None
     )
+
+
+def _address(tensor: Tensor) -> int | None:
+    is_plain = tensor.layout is torch.strided and is_readable(tensor)
+    return tensor.untyped_storage().data_ptr() if is_plain else None
 
 
 def target_of(bound: dict[str, Any]) -> int:

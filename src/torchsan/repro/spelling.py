@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -73,22 +74,15 @@ _MODULES = {"linalg_": torch.linalg, "special_": torch.special, "fft_": torch.ff
 
 def spellings(call: KeptCall, texts: Mapping[str, str]) -> Iterator[str]:
     """`texts` has the source of each argument. The last spelling is the call exactly as it was."""
-    name = call.name
-    if call.function.startswith("torch.ops."):
-        plain = dict(texts)
-        if "reduction" in plain and plain["reduction"].isdigit():
-            plain["reduction"] = REDUCTIONS[int(plain["reduction"])]
-        subscript = plain.get("indices", "").strip("[]").replace("None", ":")
-        for form in FORMS.get(name, ()):
-            # Another overload of the op may have other arguments.
-            if all(key in plain or key == "subscript" for key in _fields(form)):
-                yield form.format(subscript=subscript, **plain)
-        yield from _by_name(call, plain)
+    plain = dict(texts)
+    if plain.get("reduction", "").isdigit():
+        plain["reduction"] = REDUCTIONS[int(plain["reduction"])]
+    subscript = plain.get("indices", "").strip("[]").replace("None", ":")
+    for form in FORMS.get(call.name, ()):
+        with contextlib.suppress(KeyError):  # Another overload of the op has other arguments.
+            yield form.format(subscript=subscript, **plain)
+    yield from _by_name(call, plain)
     yield f"{call.function}({', '.join(_arguments(call, texts))})"
-
-
-def _fields(form: str) -> list[str]:
-    return [part.partition("}")[0] for part in form.split("{")[1:]]
 
 
 def _by_name(call: KeptCall, texts: Mapping[str, str]) -> Iterator[str]:

@@ -64,8 +64,7 @@ class Judge:
             names = _set_up(program)  # Unseen, so it is all one whether an input is inline.
         except Exception:
             return Checked((), refused=False, is_unsafe=False)
-        session = Session(self._settings, equip)
-        session.show = lambda **_: None  # type: ignore[method-assign]
+        session = Session(self._settings, equip, is_trial=True)
         session.open()
         monitor = session.monitor
         assert monitor is not None
@@ -99,8 +98,8 @@ def _plainly(program: Program, checked: Checked) -> Outcome:
 
 def _identity(finding: Finding) -> tuple[object, ...]:
     """A bad index or id stays the same number against the same bound. A count may shrink."""
-    names_an_element = finding.family == "graph" or "position" in finding.details
-    if finding.family in ("index", "graph") and names_an_element:
+    is_index = finding.family == "index" and "position" in finding.details
+    if is_index or finding.code == "edge-out-of-range":
         return finding.code, str(finding.details.get("value")), finding.details.get("bound")
     return (finding.code,)
 
