@@ -79,7 +79,9 @@ def test_an_op_of_the_users_own_cannot_stand_alone(tmp_path):
     library.impl("root", torch.sqrt, "CPU")
 
     def train():
-        (torch.ops.reproducer_test.root(-torch.ones(2)) * nn.Parameter(torch.ones(2))).sum().backward()
+        (
+            torch.ops.reproducer_test.root(-torch.ones(2)) * nn.Parameter(torch.ones(2))
+        ).sum().backward()
 
     finding = error_of(train, repro=tmp_path)
     assert "`reproducer_test.root.default` is not one of PyTorch's own ops" in remark(finding)
@@ -106,7 +108,9 @@ def test_a_healthy_run_is_the_same_and_leaves_nothing(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("text", ["a\nprint(1)", "a\rprint(1)", "coding: utf-7 +AAo-print(1)", "\0"])
+@pytest.mark.parametrize(
+    "text", ["a\nprint(1)", "a\rprint(1)", "coding: utf-7 +AAo-print(1)", "\0"]
+)
 def test_users_text_stays_a_comment(text):
     finding = error_of(lambda: torch.tensor([-1]).bincount())
     source = "# the checksum\n" + as_comment(dataclasses.replace(finding, message=text))

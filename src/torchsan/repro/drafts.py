@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from torchsan.findings import Finding
 from torchsan.repro import graphs
@@ -18,8 +19,6 @@ from torchsan.repro.spelling import spellings
 
 MOST_RESULTS = 3
 _NAMES = {"self": "x", "input": "x", "A": "matrix", "tensors": "x", "other": "y", "mat2": "y"}
-_ONE_FOR_EACH_ROW = ("input_lengths", "target_lengths")
-"""Lists of numbers that have to shrink with the batch."""
 _OUT_OF_RANGE = ("index-out-of-range", "label-out-of-range", "negative-count")
 _HOLDS = {"nan": "isnan", "inf": "isinf"}
 
@@ -38,7 +37,7 @@ class _Arguments:
 
     def _name(self, call: KeptCall) -> dict[str, Any]:
         """Inputs for the call's tensors, and a line for each earlier call."""
-        named = _with_lengths_as_tensors(call)
+        named = _by_rows(call)
         if call.earlier is not None:
             argument, earlier = call.earlier
             text = next(spellings(earlier, _texts(self._name(earlier))))
@@ -82,13 +81,19 @@ def _texts(arguments: dict[str, Any]) -> dict[str, str]:
     return {name: literal(value) for name, value in arguments.items()}
 
 
-def _with_lengths_as_tensors(call: KeptCall) -> dict[str, Any]:
-    return {
-        name: Operand(torch.tensor(value))
-        if name in _ONE_FOR_EACH_ROW and isinstance(value, list)
-        else value
-        for name, value in {**call.defaults, **call.positional, **call.keywords}.items()
-    }
+def _by_rows(call: KeptCall) -> dict[str, Any]:
+    """The arguments, with those of a CTC loss as tensors that can shrink with the batch."""
+    named = {**call.defaults, **call.positional, **call.keywords}
+    if "target_lengths" not in named:
+        return named
+    for name in ("input_lengths", "target_lengths"):
+        if isinstance(named[name], list):
+            named[name] = Operand(torch.tensor(named[name]))
+    targets, lengths = named["targets"], named["target_lengths"].values.flatten().tolist()
+    if targets.values.shape == (sum(lengths),) and min(lengths, default=-1) >= 0:
+        padded = pad_sequence(list(targets.values.split(lengths)), batch_first=True)
+        named["targets"] = dataclasses.replace(targets, values=padded)
+    return named
 
 
 def drafts(case: Case, finding: Finding) -> Iterator[Draft]:
@@ -200,7 +205,7 @@ def _backward(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
         else ["result.sum().backward()", "result[0].sum().backward()"]
     )
     checks = [
-        [f'assert not {x}.grad.{test}().any(), f"the gradient holds {held}: {{{x}.grad}}"']
+        [f'assert not {x}.grad.{test}().any(), f"the gradient holds {held}: {{{x}.grad.tolist()}}"']
         for held, test in _HOLDS.items()
         for x in leaves
     ]

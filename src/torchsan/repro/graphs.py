@@ -121,9 +121,7 @@ def _features(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
     built = f"graph = Data(edge_index=torch.stack([ids, ids]){stated})"
     counts = f'f"{{len(features)}} rows for {{graph.num_{unit}s}} {unit}s"'
     check = f"assert len(features) == graph.num_{unit}s, {counts}"
-    yield Program(
-        inputs, (loops, built, f"graph[{name!r}] = features"), (check,), imports=(_DATA,)
-    )
+    yield Program(inputs, (loops, built, f"graph[{name!r}] = features"), (check,), imports=(_DATA,))
 
 
 def _pyg_malformed(graph: KeptGraph, finding: Finding) -> Iterator[Program]:

@@ -13,6 +13,7 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
+from torchsan.engine import children
 from torchsan.findings import Finding, Remark, Report
 from torchsan.findings.words import counted
 from torchsan.render.terminal import printable
@@ -77,7 +78,8 @@ def _verified(case_file: Path, finding: Finding) -> tuple[str, bytes, dict[str, 
 
 def _python(cwd: Path, *arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
     # Unchecked itself, with its assertions on, and with the packages that this process found.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("TORCHSAN", "PYTHONOPTIMIZE"))}
+    dropped = ("TORCHSAN", children.PARENT, "PYTHONOPTIMIZE")
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
     env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     try:
         return subprocess.run(

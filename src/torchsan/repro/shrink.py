@@ -110,7 +110,9 @@ def _round_digits(program: Program) -> Iterator[Program]:
         distinct = unexpanded(each.values)
         numbers = distinct.flatten().tolist()
         for digits in (2, 4):
-            rounded = torch.tensor([float(f"{n:.{digits}g}") for n in numbers], dtype=distinct.dtype)
+            rounded = torch.tensor(
+                [float(f"{n:.{digits}g}") for n in numbers], dtype=distinct.dtype
+            )
             if str(rounded.tolist()) == str(numbers):  # As text, since nan != nan.
                 break
             yield _with_values(program, name, rounded.view(distinct.shape).expand_as(each.values))

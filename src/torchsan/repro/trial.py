@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchsan._features import equip
+from torchsan.engine.births import Birth
 from torchsan.engine.session import Session
-from torchsan.engine.trails import Birth
 from torchsan.findings import Finding, SanitizerError
 from torchsan.repro.program import Program
 from torchsan.settings import Settings
