@@ -19,6 +19,9 @@ COMPOSITE = "CompositeImplicitAutograd"
 
 without_modes = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
 without_torch_function = torch._C.DisableTorchFunction
+item = torch._C.TensorBase.item
+"""Without the patch that `watch` puts on `Tensor.item`."""
+mode_count = torch._C._len_torch_dispatch_stack
 set_grad_enabled = torch._C._set_grad_enabled
 
 
@@ -123,7 +126,18 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def stored_values(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds `tensor`'s numbers, if they can be read."""
-    tensor = local_shard(tensor)
+    if type(tensor) is Tensor and torch._C._dispatch_keys(tensor).raw_repr() in _plain_key_sets:
+        return tensor
+    values = _stored_values(local_shard(tensor))
+    if values is tensor and type(tensor) is Tensor:
+        _plain_key_sets.add(torch._C._dispatch_keys(tensor).raw_repr())
+    return values
+
+
+_plain_key_sets: set[int] = set()
+
+
+def _stored_values(tensor: Tensor) -> Tensor | None:
     if tensor.is_meta or tensor.is_quantized or is_wrapped(tensor) or tensor._is_zerotensor():
         return None
     if tensor.is_sparse:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torchsan._compat import dispatch
+
 if TYPE_CHECKING:
     from torchsan.engine.session import Session
 
@@ -48,10 +50,10 @@ class Flags:
 
     def soon(self, values: list[Tensor], then: Then) -> None:
         """As `later`, but at once where that costs no sync."""
-        if self.waiting or any(map(self.defers, values)):
+        if self.waiting or self.defer_on_cpu or not all([value.is_cpu for value in values]):
             self.later(values, then)
         else:
-            then([value.item() for value in values])
+            then(list(map(dispatch.item, values)))
 
     def read(self) -> None:
         """Fetch all waiting values, with one sync for each device, and act on them in order."""

@@ -79,7 +79,10 @@ def value_at(values: Tensor, shape: torch.Size, position: tuple[int, ...]) -> An
 
 def partial_norms(tensors: list[Tensor]) -> list[Tensor]:
     """Few one-element tensors, unread, whose L2 norm is that of all the `tensors`."""
-    norms = dispatch.norms([each.float() if each.dtype in FLOAT8 else each for each in tensors])
+    try:
+        norms = dispatch.norms(tensors)
+    except NotImplementedError:
+        norms = dispatch.norms(list(map(comparable, tensors)))
     first = norms[0]
     if len(norms) > FEW and all(n.dtype is first.dtype and n.device == first.device for n in norms):
         return [torch.linalg.vector_norm(torch.stack(norms))]

@@ -20,7 +20,7 @@ from torchsan.engine.batches import Batches, Rows, rows_of
 from torchsan.engine.flags import Flags
 from torchsan.engine.ignoring import EVERY_CODE, ignored_codes
 from torchsan.engine.origins import Origin, Origins
-from torchsan.engine.session import Session, current
+from torchsan.engine.session import Session, this_thread
 from torchsan.engine.sites import Site, Sites
 from torchsan.engine.trails import Trails
 from torchsan.findings import Finding, Phase, Remark, SanitizerError, catalogue
@@ -107,6 +107,7 @@ class ThreadState(threading.local):
     in_scaler = False
     updated = False
     """Since the GradScaler was asked to step, the optimizer has."""
+    looking = False
     resting = False
     """The dispatch mode is off for a stretch that needs no look at each op."""
 
@@ -116,7 +117,7 @@ running_backward: list[Monitor] = []
 
 def active() -> Monitor | None:
     """The monitor that a process-wide patch should report to, if any."""
-    session = current()
+    session = this_thread.session
     monitor = session.monitor if session is not None else None
     if monitor is None and running_backward and autograd.in_backward():
         monitor = running_backward[-1]  # An accelerator's backward pass has threads of its own.
@@ -155,11 +156,15 @@ class Monitor:
 
     def look(self) -> None:
         """Bring this thread's dispatch mode in line with `sees_ops`."""
-        if self.mode is not None:
-            self.mode.switch(self.sees_ops and not self.thread.resting)
+        thread = self.thread
+        wanted = self.sees_ops and not thread.resting
+        if wanted != thread.looking and self.mode is not None:
+            thread.looking = wanted
+            self.mode.switch(wanted)
 
     def look_away(self) -> None:
-        if self.mode is not None:
+        if self.thread.looking and self.mode is not None:
+            self.thread.looking = False
             self.mode.switch(False)
 
     def checking(self) -> _Checking:
@@ -297,7 +302,7 @@ class Monitor:
 class _Checking:
     """A class, as a generator would cost `watch` a few percent on a small model."""
 
-    __slots__ = ("_before", "_guards", "_monitor")
+    __slots__ = ("_before", "_functions", "_modes", "_monitor")
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -307,13 +312,16 @@ class _Checking:
         self._before = thread.in_check, torch.is_grad_enabled()
         thread.in_check = True
         dispatch.set_grad_enabled(False)
-        self._guards = dispatch.without_modes(), dispatch.without_torch_function()
-        for guard in self._guards:
-            guard.__enter__()
+        self._functions = dispatch.without_torch_function()
+        self._functions.__enter__()
+        self._modes = dispatch.without_modes() if dispatch.mode_count() else None
+        if self._modes is not None:
+            self._modes.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        for guard in reversed(self._guards):
-            guard.__exit__(None, None, None)
+        if self._modes is not None:
+            self._modes.__exit__(None, None, None)
+        self._functions.__exit__(None, None, None)
         self._monitor.thread.in_check, with_grad = self._before
         dispatch.set_grad_enabled(with_grad)
         if isinstance(error, Exception) and not isinstance(error, SanitizerError):

@@ -23,6 +23,8 @@ from torchsan.engine.sites import Site
 from torchsan.findings import Phase, SanitizerError
 
 CHECKED = "index check"
+REFUSING_ON_CPU = ("aten.embedding.default", "aten.nll_loss_forward.default")
+"""Each step runs these, and their CPU kernels test every index: `watch` waits for them to refuse."""
 
 
 def install(monitor: Monitor) -> None:
@@ -42,15 +44,28 @@ def _override_kernels(undo: ExitStack) -> None:
 
 
 def _checking(op: Any, precondition: Precondition, composite: bool) -> Callable[[Kernel], Kernel]:
+    refuses = str(op) in REFUSING_ON_CPU
+
     def wrap(kernel: Kernel) -> Kernel:
         @dispatch.uncompiled
         def checked(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             monitor = active()
             if monitor is None or (composite and not _readable(args)):
                 return kernel(keys, *args, **kwargs)
-            call = Call(op, args, kwargs)
             monitor.thread.in_check = True
             try:
+                if (
+                    refuses
+                    and not monitor.sees_ops
+                    and not monitor.flags.defers(args[0])
+                    and not monitor.hooks.index_used
+                ):
+                    monitor.session.checked[CHECKED] += 1
+                    try:
+                        return kernel(keys, *args, **kwargs)
+                    except (IndexError, RuntimeError):
+                        pass  # Now it is worth finding out why.
+                call = Call(op, args, kwargs)
                 try:
                     with dispatch.without_modes(), dispatch.without_torch_function():
                         call = _enforce(monitor, precondition, call)

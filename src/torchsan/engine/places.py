@@ -35,7 +35,9 @@ def is_library(file: str) -> bool:
     folders = [_OWN, _STANDARD_LIBRARY] + (
         [os.path.dirname(torch_file) + os.sep] if torch_file else []
     )
-    return file.startswith(tuple(folders)) or bool(_INSTALLED.search(file) or _GENERATED.search(file))
+    return file.startswith(tuple(folders)) or bool(
+        _INSTALLED.search(file) or _GENERATED.search(file)
+    )
 
 
 def _position(code: CodeType, offset: int) -> tuple[int, int, int | None, int | None]:

@@ -28,12 +28,12 @@ class _ThisThread(threading.local):
     session: Session | None = None
 
 
-_thread = _ThisThread()
+this_thread = _ThisThread()
 
 
 def current() -> Session | None:
     """The innermost open session of this thread."""
-    session = _thread.session
+    session = this_thread.session
     return session if session is not None and session.is_open else None
 
 
@@ -83,7 +83,7 @@ class Session:
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
         """Make this the thread's session, in place of any other."""
-        outer = _thread.session
+        outer = this_thread.session
         _make_current(self)
         try:
             yield
@@ -229,7 +229,7 @@ class Session:
 
 
 def _make_current(session: Session | None) -> None:
-    previous, _thread.session = _thread.session, session
+    previous, this_thread.session = this_thread.session, session
     if previous is not None and previous.monitor is not None:
         previous.monitor.look_away()
     if session is not None and session.is_open and session.monitor is not None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -77,9 +78,10 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
     @dispatch.uncompiled
     def checked_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         monitor = active()
-        if monitor is None or autograd.in_backward() or torch.compiler.is_compiling():
+        if monitor is None or autograd.in_backward() or is_compiling():
             return run_backward(roots, *args, **kwargs)
-        _recover(monitor)
+        if _running.optimizer is not None:
+            _recover(monitor)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         monitor.fire(monitor.hooks.before_backward, tensors, kwargs.get("accumulate_grad", False))
         running_backward.append(monitor)
@@ -95,13 +97,14 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
 
 @dispatch.uncompiled
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    monitor = None if torch.compiler.is_compiling() else active()
+    monitor = None if is_compiling() else active()
     if monitor is None:
         return None
     caller = sys._getframe(1)
-    _recover(monitor, caller.f_back)
     if _running.optimizer is not None:
-        return None
+        _recover(monitor, caller.f_back)
+        if _running.optimizer is not None:
+            return None
     closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
     if not callable(closure):
         _enter_optimizer(monitor, optimizer, id(caller))
@@ -123,14 +126,16 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 @dispatch.uncompiled
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    monitor = None if torch.compiler.is_compiling() else active()
+    monitor = None if is_compiling() else active()
     if monitor is None or _running.frame_id != id(sys._getframe(1)):
         return
-    _leave_optimizer(monitor)
+    _leave_optimizer(monitor, look=False)
     monitor.session.step += 1
     monitor.session.checked["optimizer step"] += 1
-    monitor.fire(monitor.hooks.after_update, optimizer)
-    monitor.look()
+    try:
+        monitor.fire(monitor.hooks.after_update, optimizer)
+    finally:
+        monitor.look()
 
 
 def _enter_optimizer(monitor: Monitor, optimizer: Optimizer, frame_id: int) -> None:
@@ -149,8 +154,6 @@ def _leave_optimizer(monitor: Monitor, *, look: bool = True) -> None:
 
 def _recover(monitor: Monitor, frame: FrameType | None = None) -> None:
     """No hook runs after a step that raised, so notice later that it has ended."""
-    if _running.optimizer is None:
-        return
     frame = frame or sys._getframe()
     while frame is not None and not (
         id(frame) == _running.frame_id and "profile_name" in frame.f_code.co_varnames
@@ -162,11 +165,7 @@ def _recover(monitor: Monitor, frame: FrameType | None = None) -> None:
 
 def _zero_grad(zero_grad: Callable[..., None]) -> Callable[..., None]:
     def checked_zero_grad(*args: Any, **kwargs: Any) -> None:
-        if (
-            not torch.compiler.is_compiling()
-            and _running.optimizer is not None
-            and (monitor := active())
-        ):
+        if not is_compiling() and _running.optimizer is not None and (monitor := active()):
             _recover(monitor)
         zero_grad(*args, **kwargs)
 
@@ -176,7 +175,7 @@ def _zero_grad(zero_grad: Callable[..., None]) -> Callable[..., None]:
 def _scale(scale: Callable[..., Any]) -> Callable[..., Any]:
     @dispatch.uncompiled
     def checked_scale(scaler: Any, outputs: Any) -> Any:
-        monitor = None if torch.compiler.is_compiling() else active()
+        monitor = None if is_compiling() else active()
         if monitor is not None and scaler.is_enabled():
             monitor.scaling = True
             monitor.fire(monitor.hooks.before_scaling, outputs)
@@ -188,7 +187,7 @@ def _scale(scale: Callable[..., Any]) -> Callable[..., Any]:
 def _scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
     @dispatch.uncompiled
     def checked_step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        monitor = None if torch.compiler.is_compiling() else active()
+        monitor = None if is_compiling() else active()
         if monitor is None or not scaler.is_enabled():
             return step(scaler, optimizer, *args, **kwargs)
         monitor.thread.in_scaler, monitor.thread.updated = True, False

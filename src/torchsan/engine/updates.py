@@ -59,14 +59,17 @@ class _Updates:
         monitor = self._monitor
         for root in roots:
             values = dispatch.stored_values(root)
-            if values is None or monitor.flags.capturing(values):
+            if values is None:
+                continue
+            defers = monitor.flags.defers(values)
+            if defers and monitor.flags.capturing(values):
                 continue
             is_loss = into_grad and values.numel() == 1 and not values.is_complex()
-            if is_loss and monitor.flags.defers(values):
+            if is_loss and defers:
                 noted = functools.partial(self._note_loss, site=monitor.sites.live())
                 monitor.flags.later([values.clone()], noted)
             elif is_loss:
-                self._note_loss([values.item()])
+                self._note_loss([dispatch.item(values)])
             if monitor.sees_ops:
                 monitor.sinks.with_trail(root, functools.partial(self._root_is_bad, is_loss))
 
@@ -131,10 +134,12 @@ class _Updates:
 
     def _norm(self, gradients: list[Tensor]) -> float:
         """The L2 norm, read together with every waiting flag. It may overflow on finite values."""
+        flags = self._monitor.flags
         found: list[float] = []
-        if gradients:
-            self._monitor.flags.soon(measuring.partial_norms(gradients), found.extend)
-        self._monitor.flags.read()
+        norms = measuring.partial_norms(gradients) if gradients else []
+        flags.soon(norms, found.extend)
+        if flags.waiting:
+            flags.read()
         return math.hypot(*found)
 
     def _is_routine(self, optimizer: Optimizer, norm: float) -> bool:

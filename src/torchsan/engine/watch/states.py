@@ -22,8 +22,10 @@ class RandomState(NamedTuple):
 
     @classmethod
     def of_torch(cls) -> RandomState:
-        generators = [torch.default_generator, *hooks.device_generators()]
-        return cls([(generator, generator.get_state()) for generator in generators])
+        states = [(torch.default_generator, torch.default_generator.get_state())]
+        for generator in hooks.device_generators():
+            states.append((generator, generator.get_state()))
+        return cls(states)
 
     @classmethod
     def of_everything(cls) -> RandomState:

@@ -32,7 +32,7 @@ def patch(undo: ExitStack) -> None:
 
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     call = hooks.plain_call(module)
-    if torch.compiler.is_compiling() or _depth.in_module:
+    if torch.compiler.is_dynamo_compiling() or _depth.in_module:
         return call(*args, **kwargs)
     _outermost(module, args, kwargs)
     _depth.in_module = True
@@ -47,7 +47,7 @@ dispatch.uncompiled(_module_call, callees=False)
 
 @dispatch.uncompiled
 def _outermost(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    monitor = active()
+    monitor = None if torch.compiler.is_compiling() else active()
     if monitor is not None and not autograd.in_backward():
         for hook in monitor.hooks.outermost_call:
             try:
@@ -57,21 +57,22 @@ def _outermost(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _read(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    is_compiling = torch.compiler.is_compiling
-
     @dispatch.uncompiled
     def noticed(tensor: Tensor) -> Any:
         value = read(tensor)
-        if not is_compiling() and (value != value or not tensor.is_cpu) and (monitor := active()):
-            if value != value:
-                monitor.fire(monitor.hooks.value_leaves, tensor, READ)
-            elif (
-                monitor.flags.waiting
-                and not monitor.thread.in_optimizer
-                and not torch.is_grad_enabled()
-            ):
-                # Without training there is no update at which the flags would be read.
-                monitor.fire([monitor.flags.read])
+        if value != value or not tensor.is_cpu:
+            _was_read(tensor, value)
         return value
 
     return noticed
+
+
+def _was_read(tensor: Tensor, value: float) -> None:
+    monitor = None if torch.compiler.is_compiling() else active()
+    if monitor is None or monitor.thread.in_optimizer:
+        return
+    if value != value:
+        monitor.fire(monitor.hooks.value_leaves, tensor, READ)
+    elif monitor.flags.waiting and not torch.is_grad_enabled():
+        # Without training there is no update at which the flags would be read.
+        monitor.fire([monitor.flags.read])

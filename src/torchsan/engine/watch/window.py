@@ -7,7 +7,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchsan._compat import dispatch
 from torchsan.engine.batches import Batch
@@ -18,6 +18,7 @@ from torchsan.engine.watch.states import Buffers, RandomState, buffer_slots
 
 MOST_KEPT = 256
 """The longest accumulation window that can be replayed whole."""
+CALLS_FOR_ONE_LOSS = 16
 KEPT_WITHOUT_TRAINING = 2
 
 
@@ -67,49 +68,52 @@ class Window:
         )
 
     def keep_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs = list(tensors_in([args, kwargs]))
-        if any(map(dispatch.is_wrapped, inputs)) or any(
-            map(self._monitor.flags.capturing, inputs[:1])
+        monitor = self._monitor
+        inputs = [each for each in args if type(each) is Tensor]
+        if kwargs or len(inputs) < len(args):
+            inputs = list(tensors_in([args, kwargs]))
+        if inputs and (
+            dispatch.stored_values(inputs[0]) is None or monitor.flags.capturing(inputs[0])
         ):
             return
-        with_grad = torch.is_grad_enabled()
-        with self._monitor.checking():
-            self._note_model(module)
+        self._keep_buffers(module)
+        for tensor in inputs:
             # An input with a history is an activation, which must not be kept alive.
-            if any(tensor.grad_fn is not None for tensor in inputs):
+            if tensor.grad_fn is not None:
                 return
-            if self._fresh_calls >= (MOST_KEPT // 16 if with_grad else KEPT_WITHOUT_TRAINING):
-                _drop_oldest(self.calls, self._fresh_calls)
-            else:
-                self._fresh_calls += 1
-            autocast = [
-                (d, torch.get_autocast_dtype(d))
-                for d in self._devices
-                if torch.is_autocast_enabled(d)
-            ]
-            monitor = self._monitor
-            self.calls.append(
-                KeptCall(
-                    weakref.ref(module),
-                    args,
-                    kwargs,
-                    monitor.sites.live(),
-                    monitor.batches.now(),
-                    RandomState.of_torch(),
-                    autocast,
-                    module.training,
-                    with_grad,
-                )
+        with_grad = torch.is_grad_enabled()
+        if self._fresh_calls >= (CALLS_FOR_ONE_LOSS if with_grad else KEPT_WITHOUT_TRAINING):
+            _drop_oldest(self.calls, self._fresh_calls)
+        else:
+            self._fresh_calls += 1
+        autocast = [
+            (device, torch.get_autocast_dtype(device))
+            for device in self._devices
+            if torch.is_autocast_enabled(device)
+        ]
+        self.calls.append(
+            KeptCall(
+                weakref.ref(module),
+                args,
+                kwargs,
+                monitor.sites.live(),
+                monitor.batches.now(),
+                RandomState.of_torch(),
+                autocast,
+                module.training,
+                with_grad,
             )
+        )
 
-    def _note_model(self, module: nn.Module) -> None:
+    def _keep_buffers(self, module: nn.Module) -> None:
         if type(module).__hash__ is None:
             return
         slots = self.models.get(module)
         if slots is None:
             slots = self.models[module] = buffer_slots(module)
         if slots and module.training and id(module) not in self._buffers:
-            self._buffers[id(module)] = Buffers(slots)
+            with self._monitor.checking():
+                self._buffers[id(module)] = Buffers(slots)
 
     def trained_on(self) -> None:
         """A backward pass has used what came so far, so it belongs to the next update."""
