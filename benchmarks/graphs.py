@@ -14,6 +14,10 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.loader import DataLoader
 
 import torchsan
+from torchsan._features import equip, install
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.session import Session
+from torchsan.settings import Settings
 
 BATCH_SIZES = (32, 128)
 
@@ -24,11 +28,18 @@ def seconds(work):
     return time.process_time() - start
 
 
-def guarded_seconds(work):
-    with torchsan.guard("watch") as run:
-        taken = seconds(work)
-    if run.findings:
-        raise SystemExit(f"a healthy graph was refused: {run.findings[0].message}")
+def graph_checks_alone(session):
+    session.monitor = Monitor(session)
+    install(session.monitor, ["engine.overrides", "integrations.graphs"])
+
+
+def checked_seconds(work, features):
+    session = Session(Settings(level="watch"), features)
+    session.open()
+    taken = seconds(work)
+    session.close()
+    if session.ledger.findings or session.unseen or not session.checked["graph"]:
+        raise SystemExit(f"the checks did not pass every graph: {session.report()}")
     return taken
 
 
@@ -105,7 +116,7 @@ def epochs(count, rounds):
         "InMemoryDataset": Stored(graphs),
         "built on demand": BuiltOnDemand(graphs),
     }
-    print(f"an epoch of a PyG DataLoader over {count:,} graphs, plain and at level watch")
+    print(f"an epoch of a PyG DataLoader over {count:,} graphs")
     for name, dataset in datasets.items():
         for size in BATCH_SIZES:
 
@@ -113,10 +124,15 @@ def epochs(count, rounds):
                 for _ in loader:
                     pass
 
-            plain, checked = fastest(rounds, lambda: seconds(epoch), lambda: guarded_seconds(epoch))
+            plain, alone, watched = fastest(
+                rounds,
+                lambda: seconds(epoch),
+                lambda: checked_seconds(epoch, graph_checks_alone),
+                lambda: checked_seconds(epoch, equip),
+            )
             print(
-                f"  {name:<17}batches of {size:<4}{plain * 1e3:6.0f} ms {checked * 1e3:6.0f} ms "
-                f"{checked / plain:6.2f}x"
+                f"  {name:<17}batches of {size:<4}{plain * 1e3:6.0f} ms   graph checks "
+                f"{alone / plain:.2f}x   all of level watch {watched / plain:.2f}x"
             )
 
 

@@ -52,7 +52,7 @@ class Relation:
                 return None
         edges = self.edges()
         fault = ids.length_fault(edges) or ids.range_fault(edges)
-        return fault and (fault, edges)
+        return (fault, edges) if fault else None
 
 
 def relations(graph: Any) -> list[Relation]:
@@ -78,22 +78,25 @@ def _coordinates(index: Any, number: int) -> Sequence[Tensor]:
     return [sys.modules["dgl.backend"].from_dgl_nd(array) for array in arrays]
 
 
-def batch_faults(graph: Any, held: Sequence[Relation]) -> Iterator[Found]:
-    """The faults of the sizes that say where a batch's graphs begin."""
-    nodes, edges = _sizes(graph._batch_num_nodes), _sizes(graph._batch_num_edges)
-    if graph.is_block:
-        return
-    wrong = [
-        *(batches.total_fault(n, graph.num_nodes(kind), "node") for kind, n in nodes.items()),
-        *(batches.total_fault(n, graph.num_edges(kind), "edge") for kind, n in edges.items()),
-    ]
-    yield from ((fault, None) for fault in wrong if fault)
-    for relation in () if any(wrong) else held:
+def node_size_faults(graph: Any, held: Sequence[Relation]) -> Iterator[Found]:
+    """The faults of the node counts that say where a batch's graphs begin."""
+    nodes = {} if graph.is_block else _sizes(graph._batch_num_nodes)
+    for kind, sizes in nodes.items():
+        if fault := batches.total_fault(sizes, graph.num_nodes(kind), "node"):
+            yield fault, None
+            return
+    for relation in held:
         if relation.kind[0] in nodes and relation.kind[2] in nodes:
             starts = (batches.starts_of(nodes[kind]) for kind in relation.kind[::2])
-            found = relation.edges()
-            if fault := batches.crossing_fault(found, *starts):
-                yield fault, found
+            edges = relation.edges()
+            if fault := batches.crossing_fault(edges, *starts):
+                yield fault, edges
+
+
+def edge_size_faults(graph: Any) -> Iterator[Found]:
+    for kind, sizes in _sizes(graph._batch_num_edges).items():
+        if fault := batches.total_fault(sizes, graph.num_edges(kind), "edge"):
+            yield fault, None
 
 
 def _sizes(by_type: Mapping[Any, Any] | None) -> dict[Any, Tensor]:
@@ -103,4 +106,4 @@ def _sizes(by_type: Mapping[Any, Any] | None) -> dict[Any, Tensor]:
 def faults(graph: Any) -> list[Found]:
     held = relations(graph)
     found = [each for relation in held if (each := relation.fault())]
-    return found or list(batch_faults(graph, held))
+    return found or [*node_size_faults(graph, held), *edge_size_faults(graph)]

@@ -66,14 +66,15 @@ def _patch(undo: ExitStack) -> None:
         (graph, "_init", after(_note)),
         (graph, "__setstate__", after(_note)),
         (graph, "add_edges", after(_check_added)),
-        (graph, "set_batch_num_nodes", after(_check_sizes)),
-        (graph, "set_batch_num_edges", after(_check_sizes)),
+        (graph, "set_batch_num_nodes", after(_check_node_sizes)),
+        (graph, "set_batch_num_edges", after(_check_edge_sizes)),
         *((graph, name, before(_check_whole_use)) for name in WHOLE_GRAPH_USES),
         *((graph, name, before(_check_partial_use)) for name in PARTIAL_USES),
     ]
     for patch in patches:
         undo.enter_context(patched(*patch))
     undo.callback(built.clear)
+    undo.callback(_given.clear)
 
 
 def _patch_files(undo: ExitStack) -> None:
@@ -193,18 +194,23 @@ def _as_given(found: Found, number: int | None) -> Found:
     return ids.range_fault(edges) or fault, edges
 
 
-def _check_sizes(monitor: Monitor, _: None, graph: Any, *__: Any, **___: Any) -> None:
+def _check_node_sizes(monitor: Monitor, _: None, graph: Any, *__: Any, **___: Any) -> None:
+    if not _caller().f_globals.get("__name__", "").startswith("dgl.") and _check(monitor, graph):
+        for found in dgl_graphs.node_size_faults(graph, _relations(graph)):
+            report(monitor, *found, None)
+
+
+def _check_edge_sizes(monitor: Monitor, _: None, graph: Any, *__: Any, **___: Any) -> None:
+    """Setting them is also the step of `dgl.batch` after which the batch is whole."""
     caller = _caller()
     module = caller.f_globals.get("__name__", "")
     if not module.startswith("dgl."):
-        if _check(monitor, graph):
-            for found in dgl_graphs.batch_faults(graph, _relations(graph)):
-                report(monitor, *found, None)
-    elif (module, caller.f_code.co_name) == ("dgl.batch", "batch") and graph._batch_num_edges:
-        parts = caller.f_locals["graphs"]
+        for found in dgl_graphs.edge_size_faults(graph):
+            report(monitor, *found, None)
+    elif (module, caller.f_code.co_name) == ("dgl.batch", "batch"):
         monitor.session.checked[CHECKED] += 1
         if not all(_keeps_to_parts(graph, relation) for relation in _relations(graph)):
-            for number, part in enumerate(parts):
+            for number, part in enumerate(caller.f_locals["graphs"]):
                 _check(monitor, part, number)
 
 

@@ -16,18 +16,19 @@ from torchsan.integrations.graphs.pyg_graphs import Flaw, dense, overrides
 from torchsan.integrations.graphs.reporting import CHECKED, as_warning
 
 
-def check(monitor: Monitor, batch: Any, slices: Any, graphs: Sequence[Any]) -> None:
+def check(monitor: Monitor, batch: Any, slices: Any, shifts: Any, graphs: Sequence[Any]) -> None:
     monitor.session.checked[CHECKED] += len(graphs)
     site = monitor.sites.live()
     flaws: list[Flaw] = []
     for store in batch.stores:
-        own = slices if store._key is None else slices.get(store._key, {})
-        flaws += _id_flaws(batch, store, own, graphs)
-        flaws += (
-            f._replace(fault=as_warning(f.fault)) for f in _size_flaws(batch, store, own, graphs)
-        )
+        own, added = (t if store._key is None else t.get(store._key, {}) for t in (slices, shifts))
+        flaws += _id_flaws(batch, store, own, added, graphs)
+        for flaw in _size_flaws(batch, store, own, graphs):
+            flaws.append(flaw._replace(fault=as_warning(flaw.fault)))
+        pyg_history.history(store).built = pyg_history.Assignment(site, 0, batched=True)
         for key in own:
-            if isinstance(value := store._mapping.get(key), Tensor):
+            value = store._mapping.get(key)
+            if key == "edge_index" or getattr(value, "dtype", None) in ids.INTEGERS:
                 built = pyg_history.assignment((_example(graphs, store, key), key))
                 pyg_history.assign(store, key, value, built.site if built else site, batched=True)
     pyg_shifts.remember(batch)
@@ -45,7 +46,11 @@ def explain(monitor: Monitor, graphs: Sequence[Any], error: Exception) -> None:
 
 def _example(graphs: Sequence[Any], store: Any, key: str) -> Any:
     """The store that the batch's value is blamed on: the first, or one that spoiled its dtype."""
-    if key == "edge_index" and store[key].is_floating_point():
+    if (
+        key == "edge_index"
+        and (values := dense(store[key])) is not None
+        and values.is_floating_point()
+    ):
         return next(s for g in graphs if (s := _part(g, store))[key].is_floating_point())
     return _part(graphs[0], store)
 
@@ -58,21 +63,35 @@ def _node_starts(batch: Any, store: Any) -> list[Tensor] | None:
     """For sources and targets, if the ids were shifted by the graphs' node counts."""
     ends = pyg_graphs.end_stores(batch, store)
     starts = [None if end is None else end._mapping.get("ptr") for end in ends]
-    if overrides(batch, "__inc__") or starts[0] is None or starts[1] is None:
+    return None if starts[0] is None or starts[1] is None else [starts[0], starts[1]]
+
+
+def _own_starts(store: Any, key: str, shifts: Any, last: Any) -> list[Tensor] | None:
+    """The same for a class with its own `__inc__`. The shifts lack the last graph's counts."""
+    sources, targets = pyg_graphs.own_counts(last, _part(last, store), key)
+    if sources is None or targets is None or not isinstance(shifts, Tensor):
         return None
-    return [starts[0], starts[1]]
+    shifts = shifts.reshape(len(shifts), -1)
+    ends = (shifts[:, 0], sources), (shifts[:, -1], targets)
+    return [torch.cat([starts, starts[-1:] + count]) for starts, count in ends]
 
 
-def _id_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> Iterator[Flaw]:
+def _id_flaws(
+    batch: Any, store: Any, slices: Any, shifts: Any, graphs: Sequence[Any]
+) -> Iterator[Flaw]:
+    is_own = overrides(batch, "__inc__")
     for key in pyg_graphs.id_keys(batch, store):
-        values, starts = dense(store._mapping.get(key)), _node_starts(batch, store)
-        if values is None:
+        if (values := dense(store._mapping.get(key))) is None:
             continue
         if overrides(batch, "__cat_dim__") and batch.__cat_dim__(key, values, store) not in (-1, 1):
             starts = None
+        elif is_own:
+            starts = _own_starts(store, key, shifts[key], graphs[-1])
+        else:
+            starts = _node_starts(batch, store)
         if starts is None or values.dim() != 2 or not _is_whole(key, values, slices[key], starts):
             # A batch of one is not shifted, so its graph is judged as it would be alone.
-            yield from _of_each(store, key, graphs, starts if len(graphs) > 1 else None)
+            yield from _of_each(store, key, graphs, None if is_own or len(graphs) < 2 else starts)
 
 
 def _is_whole(key: str, values: Tensor, edge_starts: Tensor, starts: list[Tensor]) -> bool:
@@ -117,7 +136,7 @@ def _size_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> I
     pairs = [(node_starts, slices[key]) for key in pyg_graphs.NODE_FEATURES if key in slices]
     if not pairs and node_starts is not None and "edge_index" in slices:
         yield from _dropped_nodes(batch, store, slices, graphs)
-    if "edge_index" in slices:
+    if getattr(slices.get("edge_index"), "ndim", 0) == 1:
         edge_starts = slices["edge_index"]
         pairs += [(edge_starts, slices[key]) for key in pyg_graphs.EDGE_FEATURES if key in slices]
     if any(_differ(*pair) for pair in pairs):
@@ -126,8 +145,9 @@ def _size_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> I
 
 
 def _differ(first: object, second: object) -> bool:
-    both = isinstance(first, Tensor) and isinstance(second, Tensor)
-    return both and not torch.equal(first.cpu(), second)  # type: ignore[attr-defined, arg-type]
+    if not isinstance(first, Tensor) or not isinstance(second, Tensor):
+        return False
+    return second.dim() == 1 and not torch.equal(first.cpu(), second)
 
 
 def _dropped_nodes(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> Iterator[Flaw]:

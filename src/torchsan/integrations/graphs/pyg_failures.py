@@ -148,6 +148,20 @@ def _label_flaws() -> Iterator[Flaw]:
                         yield Flaw(fault, subject=(store, key), measure=measure)
 
 
+def _inferred_count_flaws() -> Iterator[Flaw]:
+    for graph in pyg_history.recent_graphs():
+        for store in graph.stores:
+            edges = pyg_graphs.edges_of(graph, store, "edge_index")
+            if edges is None or edges.edge_type or edges.source_count or not len(edges.source):
+                continue
+            count = int(max(edges.source.max(), edges.target.max())) + 1
+            for key in store._mapping:
+                rows = pyg_graphs.rows(graph, store, key) or 0
+                if count < rows != len(edges.source) and not pyg_graphs.holds_ids(key):
+                    fault = features.inferred_count_fault(key, rows, count)
+                    yield Flaw(fault, subject=(store, "edge_index"))
+
+
 def _explains(flaw: Flaw, text: str, in_library: bool) -> bool:
     facts = flaw.fault.details
     numbers = set(re.findall(r"-?\d+", text))
@@ -171,6 +185,7 @@ def explain(monitor: Monitor, error: Exception) -> None:
         yield from (_traced_back(*found) for found in _layer_flaws(frames))
         yield from _graph_flaws()
         yield from _label_flaws()
+        yield from _inferred_count_flaws()
 
     flaw = next((each for each in candidates() if _explains(each, str(error), in_library)), None)
     if flaw is not None:

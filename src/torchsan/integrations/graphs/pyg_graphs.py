@@ -63,6 +63,10 @@ def overrides(graph: Any, method: str) -> bool:
     return home not in ("data", "hetero_data", "temporal")
 
 
+def is_batch(graph: Any) -> bool:
+    return isinstance(graph, sys.modules["torch_geometric.data"].Batch)
+
+
 def is_temporal(graph: Any) -> bool:
     return isinstance(graph, sys.modules["torch_geometric.data"].TemporalData)
 
@@ -101,14 +105,19 @@ def end_stores(graph: Any, store: Any) -> tuple[Any, Any]:
     return graph._node_store_dict.get(store._key[0]), graph._node_store_dict.get(store._key[2])
 
 
+def own_counts(graph: Any, store: Any, key: str) -> Counts:
+    """The node counts that the graph's own `__inc__` implies."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            step = torch.as_tensor(graph.__inc__(key, store[key], store)).flatten().tolist()
+    except Exception:
+        return None, None  # It may need attributes that the graph is yet to get.
+    return step[0] or None, step[-1] or None
+
+
 def _limits(graph: Any, store: Any, key: str, stated: Counts) -> Counts:
     if overrides(graph, "__inc__"):
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                step = torch.as_tensor(graph.__inc__(key, store[key], store)).flatten().tolist()
-        except Exception:
-            return None, None  # It may need attributes that the graph is yet to get.
-        return step[0] or None, step[-1] or None
+        return own_counts(graph, store, key)
     if store._key is not None or stated[0] is None:
         return stated
     # A plain `Data` also serves for bipartite graphs, and for features with time in front.
@@ -222,8 +231,10 @@ def crossing_flaw(graph: Any, store: Any) -> Flaw | None:
     edges = edges_of(graph, store, "edge_index")
     if edges is None or not all(ids.within(*end) for end in edges.ends):
         return None
+    if [count for _, count in edges.ends] != [int(each[-1]) for each in starts]:
+        return None  # One end of the edges lies in something that `batch` does not describe.
     fault = batches.crossing_fault(edges, starts[0], starts[1])
-    return fault and Flaw(fault, edges, (store, "edge_index"))
+    return Flaw(fault, edges, (store, "edge_index")) if fault else None
 
 
 def flaws(graph: Any) -> list[Flaw]:

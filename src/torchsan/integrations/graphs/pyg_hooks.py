@@ -29,8 +29,6 @@ USES = {
     "Data": ("edge_subgraph", "subgraph", "to_heterogeneous"),
     "HeteroData": ("edge_subgraph", "subgraph", "to_homogeneous"),
 }
-SLICERS = frozenset({"separate", "collate"})
-"""PyG's functions that fill a graph with what was checked before, or is about to be."""
 BLIND_TRANSFORMS = frozenset({"Compose", "NormalizeFeatures", "ToDevice"})
 
 
@@ -82,7 +80,7 @@ def _noting(assign: Function) -> Function:
     def noted(store: Any, key: str, value: Any) -> None:
         if not torch.compiler.is_compiling() and (monitor := active()):
             caller = sys._getframe(1)
-            if caller.f_code.co_name not in SLICERS:
+            if caller.f_code.co_name != "separate":  # It takes a graph out of a checked batch.
                 try:
                     _note(monitor, store, key, value, caller)
                 except Exception as error:
@@ -125,17 +123,22 @@ def _copying(copy: Function) -> Function:
     return copied
 
 
+def _unnoted(monitor: Monitor, fill: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a function that fills a whole graph, which then gets one note for all its attributes."""
+    monitor.thread.in_check = True
+    try:
+        return fill(*args, **kwargs)
+    finally:
+        monitor.thread.in_check = False
+
+
 def _constructing(initialise: Function) -> Function:
     @dispatch.uncompiled
-    def constructed(graph: Any, *args: Any, **kwargs: Any) -> None:
+    def constructed(graph: Any, /, *args: Any, **kwargs: Any) -> None:
         monitor = None if torch.compiler.is_compiling() or not (args or kwargs) else active()
         if monitor is None:
             return initialise(graph, *args, **kwargs)
-        monitor.thread.in_check = True  # One note for all of its attributes.
-        try:
-            initialise(graph, *args, **kwargs)
-        finally:
-            monitor.thread.in_check = False
+        _unnoted(monitor, initialise, graph, *args, **kwargs)
         try:
             with dispatch.without_modes():  # Not `checking`: a dataset may build a graph per item.
                 _note_built(monitor, graph)
@@ -159,10 +162,11 @@ def _note_built(monitor: Monitor, graph: Any) -> None:
 
 
 def _note_loaded(monitor: Monitor, _: None, store: Any, state: Any) -> None:
-    site, batched = monitor.sites.live(), "ptr" in store._mapping or "_slice_dict" in state
+    # The store of one node or edge type is restored before it can be known whether it is a batch's.
+    site, batched = monitor.sites.live(), "_slice_dict" in state or store._key is not None
     for key, value in store._mapping.items():
         if isinstance(key, str):
-            pyg_history.assign(store, key, value, site, batched=batched or store._key is not None)
+            pyg_history.assign(store, key, value, site, batched=batched)
     if "_slice_dict" in state:
         pyg_shifts.remember(state["_parent"])
 
@@ -175,13 +179,13 @@ def _batching(collate: Function) -> Function:
             return collate(cls, data_list, *args, **kwargs)
         graphs = data_list if isinstance(data_list, list | tuple) else list(data_list)
         try:
-            batch, slices, shifts = collate(cls, graphs, *args, **kwargs)
+            batch, slices, shifts = _unnoted(monitor, collate, cls, graphs, *args, **kwargs)
         except (RuntimeError, IndexError) as error:
             with monitor.checking():
                 pyg_batches.explain(monitor, graphs, error)
             raise
         with monitor.checking():
-            pyg_batches.check(monitor, batch, slices, graphs)
+            pyg_batches.check(monitor, batch, slices, shifts, graphs)
         return batch, slices, shifts
 
     return checked

@@ -45,7 +45,9 @@ class Indexing(threading.local):
         if held is not None:
             self._judge(call, rule, *held, index)
         elif index.dim() and index.is_cpu and not any(index.stride()[1:]):
-            line = index[(slice(None), *[0] * (index.dim() - 1))] if index.dim() > 1 else index
+            line = (
+                index if index.dim() == 1 else index.as_strided(index.shape[:1], index.stride()[:1])
+            )
             for found in pyg_shifts.copies_in(line, rule.bound):
                 self._judge(call, rule, *found)
             if pyg_history.rewired and rule.holds():
@@ -105,7 +107,8 @@ class Indexing(threading.local):
         key = "src" if key == "dst" else key
         if key not in pyg_graphs.id_keys(graph, store):
             return None
-        if past is not None and past.batched and not pyg_history.is_changed((store, key)):
+        as_batched = past is not None and past.batched and pyg_graphs.is_batch(graph)
+        if as_batched and not pyg_history.is_changed((store, key)):
             return None  # Batching has checked it.
         if self._monitor.flags.defers(rule.subject):
             self._monitor.session.cannot_see(

@@ -94,7 +94,7 @@ def flaw_of(store: Any, key: str, index: Tensor, bound: int | None, is_table: bo
     fault = next(filter(None, (shifts.misplaced_fault(attribute, *d) for d in divisions)), None)
     if fault is None and by_name:
         fault = shifts.needless_fault(attribute, nodes.tolist(), is_table)
-    return fault and Flaw(fault, subject=(store, key))
+    return Flaw(fault, subject=(store, key)) if fault else None
 
 
 def _shifted(store: Any, key: str, index: Tensor) -> shifts.Shifted | None:

@@ -60,7 +60,7 @@ def _origin(monitor: Monitor, fault: Fault, edges: GraphEvidence | None) -> Orig
 
 
 def _line(site: Site) -> tuple[str, int] | None:
-    return site.location and (site.location.file, site.location.line)
+    return (site.location.file, site.location.line) if site.location else None
 
 
 def before(check: Callable[..., None]) -> Callable[[Function], Function]:
