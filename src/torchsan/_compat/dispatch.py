@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 COMPOSITE = "CompositeImplicitAutograd"
 
-without_modes = torch._C._DisableTorchDispatch  # type: ignore[attr-defined]
+without_modes = torch._C._DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunction
 item = torch._C.TensorBase.item
 """Without the patch that `watch` puts on `Tensor.item`."""
@@ -32,7 +32,7 @@ def with_modes() -> Iterator[None]:
     with (
         torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
         torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
-        torch._C._EnableTorchFunction(),  # type: ignore[attr-defined]
+        torch._C._EnableTorchFunction(),
     ):
         yield
 
@@ -53,7 +53,7 @@ class BottomMode(TorchDispatchMode):
     def switch(self, on: bool) -> None:
         """Put the mode on this thread's stack, or take it off, wherever it is."""
         depth = sum(not mode.is_infra_mode() for mode in _stack())
-        others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)]  # type: ignore[call-arg]
+        others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)]
         for mode in [self] * on + [mode for mode in reversed(others) if mode is not self]:
             torch._C._push_on_torch_dispatch_stack(mode)
 
@@ -63,7 +63,7 @@ class BottomMode(TorchDispatchMode):
         try:
             return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)  # type: ignore[call-arg]
+            torch._C._pop_torch_dispatch_stack(None)
 
 
 def _stack() -> list[Any]:
@@ -185,7 +185,7 @@ def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None
         except RuntimeError:
             return  # This backend has no such kernel.
         with warnings.catch_warnings(action="ignore"):
-            library.impl(op, wrap(original.call_boxed), key, with_keyset=True)  # type: ignore[attr-defined]
+            library.impl(op, wrap(original.call_boxed), key, with_keyset=True)
 
     try:
         yield override

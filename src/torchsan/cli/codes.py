@@ -43,7 +43,8 @@ def page(entry: catalogue.Code) -> str:
         return textwrap.indent(text.strip("\n"), "    ")
 
     command = "torchsan explain" if entry.log else f"torchsan run {entry.options}".strip()
-    silence = f"To silence it: `--ignore {entry.name}`, or `# torchsan: ignore[{entry.name}]` on the line."
+    comment = f"# torchsan: ignore[{entry.name}]"
+    silence = f"To silence it: `--ignore {entry.name}`, or `{comment}` on the line."
     parts = [
         f"## {entry.name}",
         prose(f"Family `{entry.family}`: {entry.summary}."),

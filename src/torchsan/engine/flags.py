@@ -50,7 +50,7 @@ class Flags:
 
     def soon(self, values: list[Tensor], then: Then) -> None:
         """As `later`, but at once where that costs no sync."""
-        if self.waiting or self.defer_on_cpu or not all([value.is_cpu for value in values]):
+        if self.waiting or self.defer_on_cpu or not all(value.is_cpu for value in values):
             self.later(values, then)
         else:
             then(list(map(dispatch.item, values)))

@@ -107,6 +107,6 @@ def when_imported(name: str, callback: Callable[[], None]) -> AbstractContextMan
         callback()
     else:
         watcher = _ImportWatcher(name, callback)
-        sys.meta_path.insert(0, watcher)  # type: ignore[arg-type]
+        sys.meta_path.insert(0, watcher)
         undo.callback(watcher.stop)
     return undo

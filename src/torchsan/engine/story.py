@@ -79,7 +79,7 @@ def tell(
         details=details,
         remarks=(*fault.remarks, *remarks),
     )
-    return told, culprit, parent and Origin(parent.hop.site, parent.hop.op)
+    return told, culprit, Origin(parent.hop.site, parent.hop.op) if parent else None
 
 
 def _entry_into_loss(trail: Trail) -> Hop:
@@ -93,7 +93,8 @@ def _label(evidence: Evidence) -> str:
     values = "gradient values" if evidence.node else "values"
     verb = "is" if evidence.count == 1 else "are"
     first = "at" if evidence.count == 1 else "the first at"
-    return f"{evidence.count:,} of {size:,} {values} {verb} {evidence.bore}, {first} {list(evidence.position)}"
+    share = f"{evidence.count:,} of {size:,} {values}"
+    return f"{share} {verb} {evidence.bore}, {first} {list(evidence.position)}"
 
 
 def _path(trail: Trail) -> list[Hop]:

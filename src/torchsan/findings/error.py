@@ -39,7 +39,8 @@ def _error_class(plain: type[Exception]) -> type[SanitizerError]:
 def error_for(finding: Finding, plain: Exception | None = None) -> SanitizerError:
     """The exception for `finding`, in the guise of PyTorch's own exception if there is one."""
     plain = plain or RuntimeError(finding.message)
-    kind = _error_class(type(plain))
+    plain_class: Any = type(plain)
+    kind = _error_class(plain_class)
     # Not `kind(...)`: the class may be the program's, with any constructor.
     error = kind.__new__(kind)
     error.args = plain.args

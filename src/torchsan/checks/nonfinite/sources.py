@@ -83,7 +83,8 @@ def diverged(history: Sequence[Mapping[str, Any]], overflow: Fault) -> Fault | N
         if sizes[-1] > GROWTH * max(start, 1e-3) and (len(sizes) < 3 or sizes[-2] > 10 * start):
             return Fault(
                 "divergence",
-                f"training diverged: {name} grew from {number(start)} to {number(sizes[-1])}, and then {overflow.message}",
+                f"training diverged: {name} grew from {number(start)} to {number(sizes[-1])}, "
+                f"and then {overflow.message}",
                 "lower the learning rate, by a factor of 10 to start with; scale inputs and "
                 "targets to about 1, and clip with `nn.utils.clip_grad_norm_(params, 1.0)`",
                 details=overflow.details,

@@ -57,7 +57,7 @@ class Buffers:
 
     def __init__(self, slots: list[tuple[dict[str, Any], str]]) -> None:
         found = ((table, name, table.get(name)) for table, name in slots)
-        self._held = [(*slot, buffer) for *slot, buffer in found if _can_copy(buffer)]
+        self._held: list[tuple[dict[str, Any], str, Any]] = [e for e in found if _can_copy(e[2])]
         self._copies = dispatch.clone_all([buffer for *_, buffer in self._held])
 
     def restore(self) -> None:
