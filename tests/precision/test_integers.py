@@ -1,0 +1,199 @@
+"""Wrap-around and lossy casts, and the programs that mean them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import error_of, findings_of, mark
+
+
+def of(dtype, *values):
+    return torch.tensor(values, dtype=dtype)
+
+
+def frame_difference():
+    change = of(torch.uint8, 3, 200) - of(torch.uint8, 5, 100)  # culprit
+    return change.abs() > 30
+
+
+def stacked_frames():
+    total = torch.zeros(2, dtype=torch.uint8)
+    for _ in range(4):
+        total += of(torch.uint8, 100, 1)  # culprit
+    return total / 4
+
+
+def seconds_to_milliseconds():
+    return of(torch.int32, 1_700_000_000) * 1000  # culprit
+
+
+def pair_keys():
+    keys = of(torch.int32, 70_000) * 70_001 + of(torch.int32, 5)  # culprit
+    return keys // 70_001
+
+
+def factorial():
+    return torch.arange(1, 25).cumprod(0)  # culprit
+
+
+def quantised_product():
+    return (of(torch.int8, [100, 100]) @ of(torch.int8, [2], [1])) * 0.01  # culprit
+
+
+def clamped_too_late():
+    return torch.tensor([130.0, 5]).round().to(torch.int8).clamp(-128, 127)  # culprit
+
+
+def pixels_below_zero():
+    canvas = torch.zeros(2, 2, dtype=torch.uint8)
+    canvas[0] = torch.tensor([-0.1, 0.5]) * 255  # culprit
+    return canvas
+
+
+def narrow_token_ids():
+    return torch.tensor([50_256, 11]).to(torch.int16).long()  # culprit
+
+
+def ids_beside_features():
+    table = torch.cat([torch.arange(3)[:, None] + 2**25, torch.ones(3, 2)], 1)  # culprit
+    return table[:, 0].long()
+
+
+def ids_from_a_list():
+    ids = torch.Tensor([48_200_001, 48_200_005, 48_200_011, 48_200_019])  # culprit
+    return ids.long()
+
+
+def gaps_between_times():
+    times = of(torch.float64, 1.7e9 + 1, 1.7e9 + 20, 1.7e9 + 45).float()  # culprit
+    return times.diff()
+
+
+def ids_compared():
+    ids = torch.tensor([2**24, 2**24 + 1]).float()  # culprit
+    return ids[:, None] == ids
+
+
+def positions_under_autocast():
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        angles = torch.ones(4, 1) @ torch.arange(600).float()[None]  # culprit
+    return torch.cat([angles, angles]).cos()
+
+
+def timesteps_in_bfloat16():
+    angles = torch.tensor([999, 501])[:, None] * torch.ones(2).bfloat16()  # culprit
+    return angles.sin()
+
+
+FAULTY = {
+    frame_difference: ("integer-wraparound", "uint8", -2),
+    stacked_frames: ("integer-wraparound", "uint8", 300),
+    seconds_to_milliseconds: ("integer-wraparound", "int32", 1_700_000_000_000),
+    pair_keys: ("integer-wraparound", "int32", 4_900_070_000),
+    factorial: ("integer-wraparound", "int64", 51090942171709440000),
+    quantised_product: ("integer-wraparound", "int8", 300),
+    clamped_too_late: ("lossy-cast", "int8", 130),
+    pixels_below_zero: ("lossy-cast", "uint8", -25),
+    narrow_token_ids: ("lossy-cast", "int16", 50_256),
+    ids_beside_features: ("lossy-cast", "float32", 2**25 + 1),
+    ids_from_a_list: ("lossy-cast", "float32", 48_200_004),
+    gaps_between_times: ("lossy-cast", "float32", 1_700_000_001),
+    ids_compared: ("lossy-cast", "float32", 2**24 + 1),
+    positions_under_autocast: ("lossy-cast", "bfloat16", 257),
+    timesteps_in_bfloat16: ("lossy-cast", "bfloat16", 999),
+}
+
+
+@pytest.mark.parametrize("program", FAULTY)
+def test_a_lost_integer_that_is_used_is_a_warning(program):
+    [finding] = findings_of(lambda: program().tolist())
+    assert (finding.severity, mark(finding.location)) == ("warning", "culprit")
+    assert (finding.code, finding.details["dtype"], finding.details["value"]) == FAULTY[program]
+
+
+def polynomial():
+    state = torch.zeros(1, dtype=torch.int32)
+    for letter in b"a long enough word":
+        state = state * 31 + letter
+    return state
+
+
+def deltas():
+    signal = of(torch.uint8, 200, 3, 90)
+    steps = signal - F.pad(signal, (1, 0))[:-1]
+    steps.tolist()
+    return steps.cumsum(0).to(torch.uint8)
+
+
+def log_buckets():
+    distance = torch.arange(5)
+    far = 2 + (distance.float().log() * 2).long()
+    return torch.where(distance < 2, distance, torch.min(far, torch.full_like(far, 7)))
+
+
+def projected_pixels():
+    column = (torch.tensor([1.0, 4]) / torch.tensor([0.0, 2])).long()
+    return column[(column >= 0) & (column < 8)]
+
+
+def counter_gaps():
+    ticks = of(torch.int16, 32_000, -32_000)
+    return ticks[1:] - ticks[:-1]
+
+
+SILENT = {
+    "a polynomial": polynomial,
+    "deltas": deltas,
+    "a discarded log of 0": log_buckets,
+    "a range test": projected_pixels,
+    "a remainder": lambda: (of(torch.int32, 2**30) * 12) % 1000,
+    "a mask": lambda: (of(torch.uint8, 200) + 100) & 15,
+    "a wrap that is undone": lambda: of(torch.uint8, 3) - 5 + 10,
+    "a wrapped element that is left out": lambda: (of(torch.uint8, 3, 9) - 5)[1:].float(),
+    "a guarded difference": lambda: torch.where(of(torch.uint8, 3) > 5, of(torch.uint8, 3) - 5, 0),
+    "the ends of the range": lambda: torch.tensor([255.9, -0.9]).to(torch.uint8),
+    "the largest int64": lambda: torch.tensor([2**63 - 1]) * 1,
+    "counts as features": lambda: torch.tensor([2**30 + 1, 77]).float().log1p(),
+    "scaled counts": lambda: (torch.tensor([2**30 + 1, 77]).float() * 0.8).long(),
+    "centred counts": lambda: torch.tensor([2**30 + 1, 77]).float() - 1e6,
+    "the last exact id": lambda: torch.tensor([2**24]).float().long(),
+    "the last exact position": lambda: torch.arange(257, dtype=torch.bfloat16).cos(),
+    "round numbers": lambda: torch.tensor([1e8, 2e8, 1e9, 2.0**30]).long(),
+}
+NOTED = {
+    "a large odd multiplier": lambda: (of(torch.int32, 77) * 1103515245 + 12345).float(),
+    "a byte of a word": lambda: (torch.tensor([70_000]) >> 8).to(torch.uint8),
+    "the same bits with a sign": lambda: of(torch.uint8, 200).to(torch.int8),
+    "a counter that rolls over": counter_gaps,
+    "a ramp": lambda: torch.arange(600).bfloat16() / 600,
+}
+
+
+@pytest.mark.parametrize("name", SILENT)
+def test_a_wrap_that_is_meant_or_harmless_is_silent(name):
+    assert findings_of(lambda: SILENT[name]().tolist()) == []
+
+
+@pytest.mark.parametrize("name", NOTED)
+def test_a_wrap_of_unknown_intent_is_a_note(name):
+    assert [f.severity for f in findings_of(lambda: NOTED[name]().tolist())] == ["note"]
+
+
+def test_a_wrap_that_ends_as_nan_is_its_cause():
+    def loudness():
+        energy = of(torch.int16, 200, 200) ** 2  # culprit
+        return energy.float().mean().sqrt().item()
+
+    finding = error_of(loudness)
+    assert (finding.code, mark(finding.location)) == ("integer-wraparound", "culprit")
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.sampled_from([torch.int8, torch.int16, torch.int32, torch.int64]), st.data())
+def test_a_product_is_reported_exactly_if_python_disagrees(dtype, data):
+    info = torch.iinfo(dtype)
+    a = data.draw(st.integers(info.min, info.max))
+    b = data.draw(st.integers(-3, 3))
+    found = findings_of(lambda: (of(dtype, a) * of(dtype, b)).tolist())
+    assert bool(found) == (not info.min <= a * b <= info.max)
