@@ -150,7 +150,8 @@ def test_a_healthy_expression_is_left_alone(name, fix):
     torch.manual_seed(0)
     with torchsan.guard(fix=fix) as run:
         assert (HEALTHY[name]().tolist(), torch.rand(1)) == expected
-    assert not run.findings
+    # A repair cannot know that the program will cope with an intermediate.
+    assert all(fix and finding.details["repaired"] for finding in run.findings)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,12 @@ def test_what_float32_would_not_mend_stays_nonfinite(program, code):
 def test_an_overflow_that_the_program_clamps_is_a_note():
     [note] = findings_of(lambda: half(300).square().clamp(max=64504).tolist())
     assert (note.severity, note.code) == ("note", "dtype-overflow")
+
+
+def test_a_cast_that_saturates_is_a_warning():
+    assert not findings_of(lambda: torch.tensor([450.0]).to(torch.float8_e4m3fn))
+    [finding] = findings_of(lambda: torch.tensor([1000.0]).to(torch.float8_e4m3fn))
+    assert (finding.severity, finding.details["limit"]) == ("warning", 448)
 
 
 @pytest.mark.parametrize("level", ["full", "watch"])

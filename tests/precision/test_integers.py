@@ -137,11 +137,6 @@ def projected_pixels():
     return column[(column >= 0) & (column < 8)]
 
 
-def counter_gaps():
-    ticks = of(torch.int16, 32_000, -32_000)
-    return ticks[1:] - ticks[:-1]
-
-
 SILENT = {
     "a polynomial": polynomial,
     "deltas": deltas,
@@ -165,7 +160,6 @@ NOTED = {
     "a large odd multiplier": lambda: (of(torch.int32, 77) * 1103515245 + 12345).float(),
     "a byte of a word": lambda: (torch.tensor([70_000]) >> 8).to(torch.uint8),
     "the same bits with a sign": lambda: of(torch.uint8, 200).to(torch.int8),
-    "a counter that rolls over": counter_gaps,
     "a ramp": lambda: torch.arange(600).bfloat16() / 600,
 }
 

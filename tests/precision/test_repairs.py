@@ -31,7 +31,9 @@ NORMS = {
     "layer_norm": lambda x: F.layer_norm(x, (3,), eps=EPS),
     "group_norm": lambda x: F.group_norm(x, 2, eps=EPS),
     "rms_norm": lambda x: F.rms_norm(x, (3,), eps=EPS),
-    "batch_norm": lambda x: F.batch_norm(x, *running(x), x.new_ones(4), x.new_ones(4) / 3, True, eps=EPS),
+    "batch_norm": lambda x: F.batch_norm(
+        x, *running(x), x.new_ones(4), x.new_ones(4) / 3, True, eps=EPS
+    ),
     "batch_norm in eval": lambda x: F.batch_norm(x, x.new_zeros(4), x.new_zeros(4), eps=EPS),
     "instance_norm": lambda x: F.instance_norm(x, eps=EPS),
     "local_response_norm": lambda x: F.local_response_norm(x, 2, k=EPS),
@@ -79,7 +81,9 @@ def test_the_gradient_of_a_repaired_overflow_is_float32s(outlier):
 
     with torchsan.guard(fix=True):
         repaired = gradient(torch.float16)
-    torch.testing.assert_close(repaired.float(), gradient(torch.float32), rtol=0.02, atol=0.1 / outlier)
+    torch.testing.assert_close(
+        repaired.float(), gradient(torch.float32), rtol=0.02, atol=0.1 / outlier
+    )
 
 
 def test_no_repair_moves_the_fault_into_the_gradient():

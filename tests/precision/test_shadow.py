@@ -1,5 +1,6 @@
 """`--shadow`, and pretrained models with and without it."""
 
+import contextlib
 import copy
 
 import pytest
@@ -54,7 +55,7 @@ def test_training_is_unchanged(dtype):
 
 
 PRETRAINED = {
-    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", "encoder.block.2.layer.1.DenseReluDense.wi"),
+    "google-t5/t5-small": ("AutoModelForSeq2SeqLM", "encoder.block.2.layer.1.DenseReluDense.wo"),
     "distilbert/distilgpt2": ("AutoModelForCausalLM", "transformer.h.2.mlp.c_proj"),
 }
 
@@ -68,7 +69,9 @@ def pretrained(request):
     model = getattr(transformers, loader).from_pretrained(request.param).eval()
     tokenizer = transformers.AutoTokenizer.from_pretrained(request.param)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    batch = tokenizer(["The river rose in the night.", "It rained."], padding=True, return_tensors="pt")
+    batch = tokenizer(
+        ["The river rose in the night.", "It rained."], padding=True, return_tensors="pt"
+    )
     return model, {**batch, "labels": batch["input_ids"]}, layer
 
 
@@ -89,6 +92,8 @@ def test_the_layer_that_overflows_float16_is_named(pretrained):
     weight = model.get_submodule(layer).weight
     with torch.no_grad():
         weight *= 30_000 / weight.abs().max()
-        with pytest.raises(torchsan.SanitizerError) as caught, torchsan.guard():
+        with contextlib.suppress(torchsan.SanitizerError), torchsan.guard() as run:
             model(**batch).loss.item()
-    assert (caught.value.finding.code, caught.value.finding.module) == ("dtype-overflow", layer)
+    [finding] = run.findings
+    assert (finding.code, finding.module) == ("dtype-overflow", layer)
+    assert finding.severity != "note"

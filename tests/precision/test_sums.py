@@ -38,8 +38,8 @@ def moving_average_by_hand():
 
 
 def degrees():
-    ones = torch.ones(1000, 2).bfloat16()
-    torch.zeros(1, 2).bfloat16().index_add_(0, torch.zeros(1000).long(), ones)  # culprit
+    ones = torch.ones(1000).bfloat16()
+    torch.zeros(1).bfloat16().index_add_(0, torch.zeros(1000).long(), ones)  # culprit
 
 
 def train(rate, optimizer=torch.optim.AdamW, **options):

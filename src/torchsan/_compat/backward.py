@@ -8,5 +8,5 @@ import torch
 
 
 def after_this_pass(callback: Callable[[], None]) -> None:
-    """From inside a backward pass: call `callback` at its end. What that raises, `backward` raises."""
+    """Call `callback` at the end of the running backward pass, which raises what it raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -8,26 +8,10 @@ import torch
 
 from torchsan.checks.fault import Fault
 from torchsan.checks.precision import dtypes
+from torchsan.findings.dtypes import python_dtype
 from torchsan.findings.words import dtype_name, number
 
-_REFUSAL = re.compile(r"cannot be converted to type (?:\w+::)?([\w ]+?) without overflow")
-_C_TYPES = {
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Float8_e4m3fn": torch.float8_e4m3fn,
-    "Float8_e5m2": torch.float8_e5m2,
-    "float": torch.float32,
-    "uint8_t": torch.uint8,
-    "uint8": torch.uint8,
-    "int8_t": torch.int8,
-    "int8": torch.int8,
-    "int16_t": torch.int16,
-    "int16": torch.int16,
-    "int": torch.int32,
-    "int32": torch.int32,
-    "int64_t": torch.int64,
-    "int64": torch.int64,
-}
+_REFUSAL = re.compile(r"cannot be converted to type ([\w: ]+?) without overflow")
 
 _SUMS_OF_PRODUCTS = (
     "if these are attention scores, scale before the product (`(q * scale) @ k.mT`) or use "
@@ -55,7 +39,7 @@ _OVERFLOW_HINTS = {
 def refused_dtype(error: Exception) -> torch.dtype | None:
     """The dtype that PyTorch says a number does not fit in, if that is what `error` says."""
     found = _REFUSAL.search(str(error))
-    return _C_TYPES.get(found[1]) if found else None
+    return getattr(torch, python_dtype(found[1]), None) if found else None
 
 
 def constant_overflow(value: float | None, dtype: torch.dtype) -> Fault:

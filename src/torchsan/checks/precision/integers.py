@@ -34,7 +34,7 @@ MODULAR_OPS = frozenset(
 _MODULAR_SOURCE = re.compile(
     r"(?i)hash|checksum|crc|fingerprint|cipher|crypt|lcg|rng|xor|modul[oa]|\bwrap|>>|<<|\^|0x[0-9a-f]"
 )
-_LARGE_MULTIPLIER = 1 << 14
+_LARGE_MULTIPLIER = 1_000_000
 
 
 def reads_as_modular(place: Place | None) -> bool:

@@ -39,7 +39,8 @@ def lost_update(
     return Fault(
         "lost-update",
         f"{name} rounded away {share:.0%} of {what} in {counted(steps, 'step')}: adding "
-        f"{addend:.3g} to {number(total)} changes nothing, as {name} values lie {gap:.3g} apart there",
+        f"{addend:.3g} to {number(total)} changes nothing, as {name} values lie "
+        f"{gap:.3g} apart there",
         hint,
         details={"dtype": name, "value": addend, "total": total, "limit": gap, "share": share},
         severity="warning",

@@ -1,4 +1,4 @@
-"""Family `precision`: runs doubtful ops again in a wider dtype, and follows what the narrow one lost.
+"""Family `precision`: runs doubtful ops again in a wider dtype, and follows what was lost.
 
 Each observer says which calls it wants to see. Values that a dtype lost travel on as twins, so a
 fault is reported, or repaired, only where it changes a result.
@@ -15,7 +15,7 @@ from torchsan.engine import plans
 from torchsan.engine.monitor import Kernel, Monitor
 from torchsan.engine.precision.births import Births
 from torchsan.engine.precision.constants import RefusedConstants
-from torchsan.engine.precision.floats import Floats
+from torchsan.engine.precision.floats import Floats, SaturatingCasts
 from torchsan.engine.precision.rounded import RoundedIntegers
 from torchsan.engine.precision.runs import Observer, Run
 from torchsan.engine.precision.shadow import Shadow
@@ -48,6 +48,7 @@ class _Watcher:
             *([Shadow(monitor)] if settings.shadow else []),
             RunningSums(monitor, mark + "_sum"),
             ScatteredSums(monitor),
+            SaturatingCasts(monitor),
             RoundedIntegers(monitor, twins, suspects),
             Wraps(monitor, twins, suspects, births),
             Floats(monitor, twins, births),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd
-from torchsan.checks.precision import dtypes
+from torchsan.checks.precision import dtypes, floats
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.precision import losses
 from torchsan.engine.precision.births import Births
@@ -34,7 +34,7 @@ class Underflow:
     """Small values that are kept in case a repair needs them. They are no fault."""
 
 
-FOLLOWED = Loss | Underflow
+FOLLOWED = (Loss, Underflow)
 
 
 class Output(NamedTuple):
@@ -56,14 +56,14 @@ class Floats:
         return (
             torch.float16 in run.dtypes
             or (torch.bfloat16 in run.dtypes and run.name in losses.CLAMPS)
-            or any(isinstance(each.loss, FOLLOWED) for each in run.carried.values())
+            or run.carries(FOLLOWED)
         )
 
     def look(self, run: Run) -> None:
         narrow = next((each for each in run.outputs if each.dtype in dtypes.SIXTEEN_BIT), None)
         eps = None if narrow is None else losses.lost_eps(run, narrow.dtype)
         repaired = self._repairs.of_running_node()
-        carries = any(isinstance(each.loss, FOLLOWED) for each in run.carried.values())
+        carries = run.carries(FOLLOWED)
         if not (carries or repaired or self._is_doubtful(run, eps)) or not run.is_repeatable:
             return
         earlier = min(run.losses(Loss), key=lambda loss: loss.is_margin, default=repaired)
@@ -80,12 +80,12 @@ class Floats:
     def _is_doubtful(self, run: Run, eps: float | None) -> bool:
         if self._monitor.scaling and autograd.in_backward():
             return False  # A GradScaler looks for its scale by overflowing.
+        may_vanish = eps or self._keeps_small_values(run)
         for output in run.outputs:
             if output.dtype is torch.float16 and not all(map(math.isfinite, ends(output))):
                 return True
-            if output.dtype in dtypes.SIXTEEN_BIT and (eps or self._keeps_small_values(run)):
-                if _is_fragile(output).any():
-                    return True
+            if may_vanish and output.dtype in dtypes.SIXTEEN_BIT and _is_fragile(output).any():
+                return True
         return False
 
     def _keeps_small_values(self, run: Run) -> bool:
@@ -120,7 +120,7 @@ class Floats:
         if earlier and (every_element or (inherited & (broken if broken.any() else differs)).any()):
             loss, touched = earlier, differs if every_element else inherited & differs | broken
         elif broken.any() and dtype is torch.float16 and not (inherited & broken).any():
-            loss, touched = losses.of_nonfinite(monitor, run, *first(broken, true), dtype), broken
+            loss, touched = losses.of_nonfinite(monitor, run, first(broken, true)[0], dtype), broken
         elif eps and dtype in dtypes.SIXTEEN_BIT:
             loss, touched = losses.of_eps(monitor, run, eps, dtype), differs
         else:
@@ -146,7 +146,7 @@ class Floats:
         return loss if broken.any() else None
 
     def _is_saturated(self, run: Run, output: Output, loss: Loss) -> bool:
-        """Whether the program itself replaces the Inf. It knows, so that is only a note."""
+        """Whether the Inf is replaced on purpose. If a library does that, the user cannot know."""
         at_limit = dtypes.span(output.actual.dtype)[1] / 2
         replaces = run.name == "nan_to_num" or (
             run.name in losses.CLAMPS
@@ -155,9 +155,10 @@ class Floats:
             and largest(output.actual) > at_limit
         )
         if replaces and not loss.is_margin:
-            place = self._monitor.sites.here().location
-            remark = Remark("note", f"the program replaces the inf with `{run.name}`, at", place)
-            report_loss(self._monitor, loss, severity="note", remarks=(remark,))
+            place = self._monitor.sites.here().stack[-1]
+            remark = Remark("effect", f"`{run.name}` replaces the inf by another value, at", place)
+            severity = "warning" if place.library else "note"
+            report_loss(self._monitor, loss, severity=severity, remarks=(remark,))
         return bool(replaces)
 
     def _judge_choice(self, run: Run, output: Output, loss: Loss) -> None:
@@ -175,6 +176,29 @@ class Floats:
         remark = Remark("damage", text, self._monitor.sites.here().location)
         fault = dataclasses.replace(loss.fault, remarks=(remark,))
         self._monitor.report(fault, loss.site, op=loss.op, phase=loss.phase)
+
+
+class SaturatingCasts:
+    """float8_e4m3fn has no Inf, so its overflow leaves no trail."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def wants(self, run: Run) -> bool:
+        return run.name == "_to_copy" and run.bound.get("dtype") is torch.float8_e4m3fn
+
+    def look(self, run: Run) -> None:
+        source, dtype = run.operands[0], run.outputs[0].dtype
+        if source.dtype not in dtypes.FLOATS:
+            return
+        # A scale from the largest value may overshoot by a rounding.
+        beyond = source.isfinite() & (source.abs() > dtypes.span(dtype)[1] * 1.25)
+        if beyond.any():
+            fault = floats.overflow(run.name, first(beyond, source)[0], dtype)
+            fault = dataclasses.replace(
+                fault, severity="warning", label=share_of(beyond, "do not fit")
+            )
+            self._monitor.report(fault, op=run.plan.label)
 
 
 def _is_small(values: Tensor) -> Tensor:

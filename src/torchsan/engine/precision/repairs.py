@@ -15,6 +15,8 @@ from torchsan.engine.precision.twins import Twin
 from torchsan.findings import Remark
 
 MOST_NODES = 4096
+NODES_AFTER = 4
+"""A repaired value lies at the edge of the dtype, and so do the derivatives of the next few ops."""
 
 REPAIRED = Remark("repair", "the expression was computed in float32, and its result cast back")
 NOT_REPAIRED = Remark(
@@ -50,10 +52,13 @@ class Repairs:
         note_repair(self._monitor, loss)
 
     def carried(self, loss: Loss, result: Tensor, twin: Twin | None) -> None:
-        """`loss` went through the running op, so that op's gradient may need computing wider too."""
+        """`loss` went through the running op, whose gradient may need computing wider too."""
         if not autograd.in_backward():
-            self._nodes[autograd.next_sequence_number() - 1] = loss
-            if len(self._nodes) > MOST_NODES:
+            own = autograd.next_sequence_number() - 1
+            for number in range(own, own + 1 + NODES_AFTER * loss.repaired):
+                if not (number in self._nodes and self._nodes[number].repaired):
+                    self._nodes[number] = loss
+            while len(self._nodes) > MOST_NODES:
                 del self._nodes[next(iter(self._nodes))]
         elif twin and loss.repaired and not self._monitor.scaling and result.isinf().any():
             gradient = weakref.ref(twin)

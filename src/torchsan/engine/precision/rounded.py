@@ -1,4 +1,4 @@
-"""Ids, times and positions that a float dtype rounds, followed to an op that needs their last digits.
+"""Ids, times and positions that a float rounds, followed to an op that needs their last digits.
 
 As a feature or a weight, a rounded integer is ordinary rounding, and is not reported.
 """
@@ -49,7 +49,7 @@ class RoundedIntegers:
 
     def wants(self, run: Run) -> bool:
         if run.carried:
-            return bool(run.losses(Rounded))
+            return run.carries(Rounded)
         if run.name in CASTS:
             source, target = cast_dtypes(run)
             if source is torch.float32 and target is torch.int64:
@@ -88,7 +88,8 @@ class RoundedIntegers:
             exact, held = source.double(), source.to(dtype)
             changed = (held != exact) & (exact.abs() > end) & held.isfinite()
             if changed.any():
-                fault = integers.rounded(*first(changed, exact, held), dtype)
+                true, got = first(changed, exact, held)
+                fault = integers.rounded(true, got, dtype)
                 fault = dataclasses.replace(fault, label=share_of(changed, "are rounded"))
                 merges = len(held.unique()) < len(exact.unique())
                 loss = Loss.here(self._monitor, run, fault)
@@ -98,12 +99,12 @@ class RoundedIntegers:
                 return
 
     def _check_arrival(self, run: Run, source: Tensor) -> None:
-        """`torch.Tensor(ids)` rounds before any op runs. The cast back to integers gives it away."""
+        """`torch.Tensor(ids)` rounds before any op runs. The cast back gives it away."""
         # Numbers that were typed in are round, in one base or the other.
         beyond = source.abs() > dtypes.whole_numbers_end(source.dtype)
         beyond &= source.isfinite() & (source % 1000 != 0) & (source.frexp().mantissa.abs() != 0.5)
         if beyond.sum() > 2:
-            fault = integers.rounded(None, *first(beyond, source), source.dtype)
+            fault = integers.rounded(None, first(beyond, source)[0], source.dtype)
             maker = self._monitor.origins.makers(source)[-1]
             loss = Loss(fault, maker.site, maker.op, "input")
             self._suspects.accuse(loss, "the rounded value is cast to an integer")
@@ -132,9 +133,10 @@ class RoundedIntegers:
 
     def _value_leaves(self, tensor: Tensor, words: str) -> None:
         carried = self._twins.carried_by(tensor) if self._twins.alive else None
-        if carried and isinstance(rounded := carried.loss, Rounded) and not rounded.hops:
-            if rounded.merges and tensor.dtype is torch.float32:
-                self._suspects.accuse(rounded.loss, f"values that differed are equal in {words}")
+        if carried is None or not isinstance(rounded := carried.loss, Rounded):
+            return
+        if rounded.merges and not rounded.hops and tensor.dtype is torch.float32:
+            self._suspects.accuse(rounded.loss, f"values that differed are equal in {words}")
 
 
 def _damage(run: Run, actual: Tensor, exact: Tensor, earlier: Rounded) -> str | None:

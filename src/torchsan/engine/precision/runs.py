@@ -14,6 +14,7 @@ from torchsan.engine.plans import ONLY_FIRST_RESULT, Plan, tensors_in
 from torchsan.engine.precision.twins import Carried
 
 Loss = TypeVar("Loss")
+Kinds = type | tuple[type, ...]
 
 SELECTORS = frozenset(("index", "indices", "mask", "condition"))
 """Arguments that pick elements, and must keep their dtype."""
@@ -58,6 +59,9 @@ class Run:
     def finished(self, result: Any) -> None:
         self.outputs = self._outputs(self.bound, result)
 
+    def carries(self, kinds: Kinds) -> bool:
+        return any(isinstance(each.loss, kinds) for each in self.carried.values())
+
     def losses(self, kind: type[Loss]) -> list[Loss]:
         return [each.loss for each in self.carried.values() if isinstance(each.loss, kind)]
 
@@ -73,28 +77,16 @@ class Run:
         return found
 
     def again(
-        self, narrow: Collection[torch.dtype], wide: torch.dtype, carrying: type | None = None
+        self, narrow: Collection[torch.dtype], wide: torch.dtype, carrying: Kinds = ()
     ) -> list[Tensor] | None:
         """The outputs with `wide` for each `narrow` dtype, or None if the op refuses that.
 
         Operands that carry a loss of the class `carrying` take their true values.
         """
-
-        def widened(value: Any, name: str) -> Any:
-            if isinstance(value, list | tuple):
-                return [widened(item, name) for item in value]
-            if isinstance(value, torch.dtype):
-                return wide if value in narrow else value
-            if not isinstance(value, Tensor) or name in SELECTORS:
-                return value
-            dtype = wide if value.dtype in narrow else value.dtype
-            copy = self.before(value).to(dtype, copy=name in self.plan.written)
-            carried = self.carried.get(id(value))
-            if carried is None or carrying is None or not isinstance(carried.loss, carrying):
-                return copy
-            return copy.where(carried.values.isnan(), carried.values.to(dtype))
-
-        bound = {name: widened(value, name) for name, value in self.bound.items()}
+        bound = {
+            name: self._widened(value, name, narrow, wide, carrying)
+            for name, value in self.bound.items()
+        }
         items = list(bound.items())
         args = [value for _, value in items[: self._positional]]
         try:
@@ -102,6 +94,27 @@ class Run:
         except RuntimeError:
             return None
         return self._outputs(bound, result)
+
+    def _widened(
+        self,
+        value: Any,
+        name: str,
+        narrow: Collection[torch.dtype],
+        wide: torch.dtype,
+        carrying: Kinds,
+    ) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._widened(item, name, narrow, wide, carrying) for item in value]
+        if isinstance(value, torch.dtype):
+            return wide if value in narrow else value
+        if not isinstance(value, Tensor) or name in SELECTORS:
+            return value
+        dtype = wide if value.dtype in narrow else value.dtype
+        copy = self.before(value).to(dtype, copy=name in self.plan.written)
+        carried = self.carried.get(id(value))
+        if carried is None or not isinstance(carried.loss, carrying):
+            return copy
+        return copy.where(carried.values.isnan(), carried.values.to(dtype))
 
     def _written(self, bound: dict[str, Any]) -> list[Tensor]:
         return [tensor for name in self.plan.written for tensor in tensors_in(bound.get(name))]

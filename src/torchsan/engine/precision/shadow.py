@@ -127,7 +127,7 @@ class Shadow:
         broken = ~actual.isfinite() & true.isfinite()
         if not broken.any() or (self._monitor.scaling and autograd.in_backward()):
             return error
-        loss = losses.of_nonfinite(self._monitor, run, *first(broken, true), actual.dtype)
+        loss = losses.of_nonfinite(self._monitor, run, first(broken, true)[0], actual.dtype)
         is_mask = loss.is_margin and not actual.isnan().any()
         return error if is_mask else error.masked_fill(broken, math.inf)
 

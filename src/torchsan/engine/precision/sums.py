@@ -172,5 +172,6 @@ class ScatteredSums:
             floor = max(largest(true), 16 * largest(run.operands[-1]))
             stalled = actual.isfinite() & ((actual - true).abs() > SUM_SHARE * floor)
             if stalled.any():
-                fault = rounding.stalled_sum(run.name, *first(stalled, true, actual), actual.dtype)
+                exact, got = first(stalled, true, actual)
+                fault = rounding.stalled_sum(run.name, exact, got, actual.dtype)
                 self._monitor.report(fault, op=run.plan.label)

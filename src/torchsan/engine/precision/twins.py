@@ -1,4 +1,4 @@
-"""The true values of elements that a dtype has lost. They are kept on the storage, and die with it."""
+"""The true values of elements that a dtype has lost. They live and die with the storage."""
 
 from __future__ import annotations
 

@@ -72,7 +72,7 @@ class Wraps:
         monitor.hooks.value_leaves.append(self._value_leaves)
 
     def wants(self, run: Run) -> bool:
-        if run.carried and (run.losses(Wrapped) or run.losses(Tainted)):
+        if run.carries((Wrapped, Tainted)):
             return True
         if run.name in CASTS:
             source, target = cast_dtypes(run)
