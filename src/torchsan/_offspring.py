@@ -45,7 +45,9 @@ class Offspring:
         """Until a process ends, it may catch an error that was raised in it."""
         session = self._session
         for report, is_final in session.spool.news():
-            due = ("warning", "error") if is_final or session.settings.keep_going else ("warning",)
+            # With `--repro` an error waits for its reproducer, which is written at the end.
+            errors_too = (is_final or session.settings.keep_going) and not session.settings.repro
+            due = ("warning", "error") if errors_too else ("warning",)
             for finding in report.findings:
                 if finding.severity in due and not session.ledger.known(finding.cause, "note"):
                     yield finding

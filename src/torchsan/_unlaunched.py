@@ -87,6 +87,7 @@ def _finish(whole: WholeProgram) -> None:
     whole.ending = whole.ending or getattr(sys, "last_value", None)
     if (status := whole.close()) is not None:
         _set_exit_status(status)
+    whole.ending = None  # Its traceback would keep the program's files from closing in good order.
 
 
 def _set_exit_status(status: int) -> None:

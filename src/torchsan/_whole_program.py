@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
+from torchsan import repro
 from torchsan._features import equip
 from torchsan._offspring import Offspring
 from torchsan._shared_report import with_ranks, write_share
@@ -27,6 +28,8 @@ from torchsan.settings import Settings
 
 OLDEST_TORCH = (2, 11)
 EXIT_ON_WRONG_USAGE = 2
+
+Printer = Callable[[], object]
 
 
 def require_torch() -> None:
@@ -49,10 +52,12 @@ class WholeProgram:
         self.session = Session(settings, equip, parent_spool=parent_spool, whole_program=True)
         self.ending: BaseException | None = None
         self._started = time.time()
-        self._show_aftermath: Callable[[], object] | None = None
+        self._show_aftermath: Printer | None = None
+        """Prints a traceback that is left out if another process turns out to have an error."""
         self._offspring = Offspring(self.session)
         if parent_spool is None:
             self.session.undo.enter_context(children.bequeathed(self.session))
+            repro.attach(self.session)
             self._offspring.watch()
             in_main_thread = threading.current_thread() is threading.main_thread()
             if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
@@ -100,27 +105,28 @@ class WholeProgram:
             return None
         with contextlib.suppress(OSError, ValueError, AttributeError):
             sys.stdout.flush()  # So that in a log the program's output comes first.
-        return self._close_child() if session.is_child else self._close_root()
+        aftermath, self._show_aftermath = self._show_aftermath, None
+        return (self._close_child if session.is_child else self._close_root)(aftermath)
 
-    def _close_child(self) -> int | None:
+    def _close_child(self, show_aftermath: Printer | None) -> int | None:
         session = self.session
         session.close(self.ending)
         session.spool.sign_off()
         failed = session.report().failed
-        if self._show_aftermath and not failed and not self._offspring.failed():
-            self._show_aftermath()
+        if show_aftermath and not failed and not self._offspring.failed():
+            show_aftermath()
         if (parent := children.inherited()) and parent[1] is None:  # It has ended first.
             session.show(notes=True)
             session.spool.remove()
         return EXIT_ON_FINDING if failed else None
 
-    def _close_root(self) -> int | None:
+    def _close_root(self, show_aftermath: Printer | None) -> int | None:
         session = self.session
         ranks = self._offspring.finish(crashed=not isinstance(self.ending, SystemExit | None))
         session.close(self.ending)
         report = session.report()
-        if self._show_aftermath and not report.failed:
-            self._show_aftermath()
+        if show_aftermath and not report.failed:
+            show_aftermath()
         self._offspring.show(session.ledger.unshown(notes=True))
         status = EXIT_ON_FINDING if report.failed else None
         for path in session.settings.report:

@@ -92,15 +92,19 @@ class _Ticket:
     """Opens a session in the process that unpickles it, before that imports the program."""
 
     def __init__(self, session: Session) -> None:
-        self._arguments = session.settings, session.equip, session.spool
+        self._arguments = session.settings, session.equip, session.spool, session.has_opening
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _open_in_child, self._arguments
 
 
-def _open_in_child(settings: Settings, equip: Callable[[Session], None], spool: Spool) -> None:
+def _open_in_child(
+    settings: Settings, equip: Callable[[Session], None], spool: Spool, has_opening: bool
+) -> None:
     if current() is None:
-        Session(settings, equip, parent_spool=spool).open()
+        session = Session(settings, equip, parent_spool=spool)
+        session.has_opening = has_opening
+        session.open()
 
 
 def _with_session(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:

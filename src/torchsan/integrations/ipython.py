@@ -92,7 +92,7 @@ class _Cells:
             self._was_shown(ending)
 
     def with_options(self, line: str, cell: str = "") -> None:
-        """Check this cell with options of `torchsan run`, as in `%%torchsan --level watch --fix`."""
+        """Check this cell with options of `torchsan run`: `%%torchsan --level watch --fix`."""
         try:
             flags = _OPTIONS.make_context(_OPTIONS.name, shlex.split(line)).params
             flags["ignore"] = (*self._settings.ignore, *flags["ignore"])

@@ -1,0 +1,14 @@
+"""Makes the ranks of a job stop together, with one finding from where the fault was born."""
+
+from __future__ import annotations
+
+import torch
+
+from torchsan.engine.monitor import Monitor
+
+
+def install(monitor: Monitor) -> None:
+    if torch.distributed.is_available():
+        from torchsan.integrations.distributed.consensus import Consensus
+
+        Consensus(monitor).install()

@@ -1,0 +1,143 @@
+"""Follows NaN and Inf through collectives: what this rank sent, and what it only received."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import dispatch, distributed
+from torchsan.checks.fault import Fault
+from torchsan.checks.nonfinite.evidence import NAN, Evidence
+from torchsan.engine import measuring
+from torchsan.engine.births import Birth, Cell, Hop, Trail, foremost
+from torchsan.engine.ignoring import EVERY_CODE, ignored_codes
+from torchsan.engine.monitor import Kernel, Monitor
+from torchsan.engine.origins import UNKNOWN
+from torchsan.engine.plans import Plan, plan_for, tensors_in
+from torchsan.engine.sites import Site
+
+MOST_SENT = 4096
+NO_TRANSFER = frozenset(
+    ["barrier", "monitored_barrier", "check_for_nan", "wait_tensor", "_wrap_tensor_autograd"]
+)
+ONLY_SEND = frozenset(["send", "isend"])
+ONLY_RECEIVE = frozenset(["recv", "recv_any_source", "irecv"])
+
+RECEIVED = Fault(
+    "nonfinite-input",
+    "the gradients came out of a collective non-finite, and no rank saw a nan or inf go in",
+    "if each rank's gradients are finite, their sum overflowed: reduce them in float32. If a rank "
+    "runs compiled code, or runs without torchsan, the value may have been born there",
+)
+
+
+def is_local_accident(trail: Trail) -> bool:
+    return trail.is_accident and trail.birth.kind != "unseen"
+
+
+class Crossings:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._sent: deque[Cell] = deque(maxlen=MOST_SENT)
+        self._any_crossed = False
+
+    def sent(self) -> Iterable[Trail]:
+        """The accidents that left this rank since the last update. Its own shard may be fine."""
+        trails = filter(None, (cell.trail for cell in self._sent))
+        return (trail for trail in trails if is_local_accident(trail) and not trail.birth.tested)
+
+    def forget(self) -> None:
+        self._sent.clear()
+
+    def around(self, op: Any, kernel: Kernel) -> Kernel:
+        if op is torch.ops.aten.copy_.default:
+            return functools.partial(self._copy, kernel)
+        if op.namespace not in distributed.COLLECTIVES or plan_for(op).name in NO_TRANSFER:
+            return kernel
+        plan = plan_for(op)
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            result = kernel(*args, **kwargs)
+            with self._monitor.checking():
+                self._crossed(plan, plan.bind(args, kwargs), result)
+            return result
+
+        return followed
+
+    def _copy(self, kernel: Kernel, target: Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
+        """gloo finishes some collectives by copying from a buffer that no op was seen to make."""
+        if self._any_crossed and type(source) is Tensor:
+            monitor = self._monitor
+            with monitor.checking():
+                arrival = monitor.trails.cell(target)
+                if isinstance(arrival, _Arrival) and monitor.origins.makers(source) is UNKNOWN:
+                    self._arrives(source, arrival.plan, arrival.own)
+        return kernel(target, source, *args, **kwargs)
+
+    def _crossed(self, plan: Plan, bound: dict[str, Any], result: Any) -> None:
+        monitor, self._any_crossed = self._monitor, True
+        inputs = {name: each for name, each in bound.items() if not name.startswith("out")}
+        outputs = [each for name, each in bound.items() if name not in inputs]
+        cells = map(monitor.trails.cell, () if plan.name in ONLY_RECEIVE else tensors_in(inputs))
+        own = [cell for cell in cells if cell is not None and not isinstance(cell, _Arrival)]
+        self._sent.extend(own)
+        if plan.name in ONLY_SEND:
+            return
+        # With neither an output nor a result, it works in place.
+        for tensor in list(tensors_in([outputs, result])) or tensors_in(inputs):
+            self._arrives(tensor, plan, own)
+
+    def _arrives(self, tensor: Tensor, plan: Plan, own: list[Cell]) -> None:
+        values = dispatch.stored_values(tensor)
+        if values is not None and values.dtype in measuring.SCANNED:
+            arrival = _Arrival(values, plan, own, self._monitor)
+            setattr(values.untyped_storage(), self._monitor.trails.mark, arrival)
+
+
+class _Arrival(Cell):
+    """A collective returns before its values are there, so they are measured at their first use."""
+
+    def __init__(self, values: Tensor, plan: Plan, own: list[Cell], monitor: Monitor) -> None:
+        self._storage = weakref.ref(values.untyped_storage())
+        self._dtype = values.dtype
+        self.plan = plan
+        self.own = own
+        self._phase = monitor.phase()
+        self._step = monitor.session.step
+
+    @functools.cached_property
+    def trail(self) -> Trail | None:  # type: ignore[override]
+        if (storage := self._storage()) is None:
+            return None
+        values = torch.empty(0, dtype=self._dtype, device=storage.device).set_(storage)
+        result = measuring.measured("result", values)
+        if not result.holds:
+            return None
+        evidence = Evidence(self.plan.name, self._phase, (), result)
+        hop = Hop(self.plan.label, _elsewhere(), self._phase, evidence.bore)
+        # Outside the backward pass, another rank's Inf may well be a mask or a marker.
+        is_accident = NAN in result.holds or self._phase == "backward"
+        birth = Birth(hop, "unseen" if is_accident else "constant", self._step, evidence, RECEIVED)
+        return foremost([*(cell.trail for cell in self.own), Trail(birth, (hop,))])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cell, ()
+
+
+def was_received(trail: Trail) -> bool:
+    return trail.birth.fault is RECEIVED
+
+
+@functools.cache
+def _elsewhere() -> Site:
+    """The site of a birth on another rank. Every code is silenced there: that rank reports it."""
+    token = ignored_codes.set(frozenset([EVERY_CODE]))
+    site = Site(())
+    ignored_codes.reset(token)
+    return site

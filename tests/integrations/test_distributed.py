@@ -1,0 +1,88 @@
+"""DDP and FSDP2 over gloo. The ranks are forked from a Python that has torch loaded."""
+
+import pytest
+from support import mark
+
+levels = pytest.mark.parametrize("level", ["full", "watch"])
+wrappers = pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+sizes = pytest.mark.parametrize("ranks", [2, 4])
+BAD_STEP = 2
+
+
+def assert_stopped_at(fault, outcome, job, ranks):
+    assert outcome.status == 66, outcome.stderr
+    [finding] = outcome.findings
+    assert (mark(finding["location"]), finding["rank"]) == (fault, ranks - 1)
+    assert (finding["step"], finding["count"]) == (BAD_STEP, 1)
+    assert outcome.stderr.count("error[") == 1
+    assert "Traceback" not in outcome.stderr
+    assert job.left_running() == []
+    assert [rank["weights"][-1] == rank["weights"][BAD_STEP] for rank in job.ranks()] == [
+        True
+    ] * ranks
+
+
+@levels
+@wrappers
+@sizes
+@pytest.mark.parametrize("fault", ["forward", "backward", "index"])
+def test_a_fault_on_one_rank_gives_one_finding(launch, job, level, wrapper, ranks, fault):
+    outcome = launch(
+        f"torchsan run --level {level} train.py --wrapper {wrapper} --ranks {ranks} --fault {fault}"
+    )
+    assert_stopped_at(fault, outcome, job, ranks)
+
+
+@wrappers
+@sizes
+def test_a_healthy_job_ends_with_the_same_weights(launch, job, wrapper, ranks):
+    program = f"train.py --wrapper {wrapper} --ranks {ranks} --quirk scores"
+    plain = launch(program)
+    weights = [rank["weights"] for rank in job.ranks()]
+    assert len(set(weights[0])) > 2
+    for level in ("full", "watch"):
+        checked = launch(f"torchsan run --level {level} {program}")
+        assert (checked.status, checked.stdout, checked.findings) == (0, plain.stdout, [])
+        assert checked.report["checked"]["rank"] == ranks
+        assert checked.report["unseen"] == []
+        assert [rank["weights"] for rank in job.ranks()] == weights
+
+
+@levels
+def test_gradients_that_the_program_reduces_itself(launch, job, level):
+    outcome = launch(f"torchsan run --level {level} train.py --wrapper manual --fault backward")
+    assert_stopped_at("backward", outcome, job, 2)
+
+
+@levels
+def test_a_fault_under_join(launch, job, level):
+    outcome = launch(f"torchsan run --level {level} train.py --quirk join --fault backward")
+    assert_stopped_at("backward", outcome, job, 2)
+
+
+@pytest.mark.parametrize("quirk", ["join", "one-steps"])
+def test_ranks_that_step_unevenly_run_to_their_end(launch, job, quirk):
+    launch(f"train.py --quirk {quirk}")
+    weights = [rank["weights"] for rank in job.ranks()]
+    outcome = launch(f"torchsan run --level watch train.py --quirk {quirk}")
+    assert (outcome.status, outcome.findings) == (0, [])
+    assert [rank["weights"] for rank in job.ranks()] == weights
+    assert ("did not step with the others" in outcome.stderr) == (quirk == "one-steps")
+
+
+def test_a_fault_on_the_last_step_names_its_rank(launch):
+    outcome = launch("torchsan run --level watch train.py --fault forward --steps 3")
+    [finding] = outcome.findings
+    assert (outcome.status, finding["rank"], finding["step"]) == (66, 1, BAD_STEP)
+
+
+@wrappers
+def test_keep_going_gives_no_finding_on_the_ranks_that_a_nan_spread_to(launch, wrapper):
+    outcome = launch(f"torchsan run --keep-going train.py --wrapper {wrapper} --fault backward")
+    assert outcome.status == 66
+    assert [(mark(f["location"]), f["rank"]) for f in outcome.alarms] == [("backward", 1)]
+
+
+def test_a_code_that_is_ignored_stops_no_rank(launch):
+    outcome = launch("torchsan run --ignore infinite-gradient train.py --fault backward")
+    assert (outcome.status, outcome.alarms) == (0, [])
