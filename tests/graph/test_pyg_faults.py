@@ -149,6 +149,13 @@ def stale_weights():
     GraphConv(2, 2)(graph.x, graph.edge_index, graph.edge_weight)
 
 
+def stale_weights_in_batch():
+    graph = whole(3, edge_weight=torch.ones(3))
+    graph.edge_index = to_undirected(graph.edge_index)  # culprit
+    batch = Batch.from_data_list([whole(4, edge_weight=torch.ones(4)), graph]).to("cpu")
+    GraphConv(2, 2)(batch.x, batch.edge_index, batch.edge_weight)
+
+
 def weights_straight_to_layer():
     looped, _ = add_self_loops(ring(3), num_nodes=4)
     GCNConv(2, 2)(torch.ones(4, 2), looped, torch.ones(3))  # culprit
@@ -219,6 +226,7 @@ ERRORS = [
     (pairs_in_batch, FORM, None, None, ".t()"),
     (edgeless_graph_of_floats, FORM, None, None, "empty list"),
     (stale_weights, COUNT, 3, 6, "to_undirected"),
+    (stale_weights_in_batch, COUNT, 3, 6, "to_undirected"),
     (weights_straight_to_layer, COUNT, 3, 7, "self-loops"),
     (labels_too_short, COUNT, 4, 5, ""),
     (labels_of_isolated_nodes, "isolated-nodes-dropped", 5, 3, "num_nodes=5"),

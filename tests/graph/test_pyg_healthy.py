@@ -164,6 +164,13 @@ def dataset_with_transforms():
     return torch.cat([convolve(batch) for batch in loader])
 
 
+def edge_features_left_over_and_unused():
+    graph = T.AddSelfLoops()(whole(4, edge_attr=torch.rand(4)))
+    stored = Stored([graph, graph])
+    stored.transform = None
+    return convolve(Batch.from_data_list([graph, graph])) + convolve(Batch.from_data_list(stored))
+
+
 def link_split_and_node_loader():
     split, *_ = T.RandomLinkSplit(0.2, 0.2)(whole(12))
     parts = [convolve(part) for part in RandomNodeLoader(whole(8), 2)]
@@ -209,6 +216,7 @@ PROGRAMS = [
     batch_of_batches,
     hypergraph,
     dataset_with_transforms,
+    edge_features_left_over_and_unused,
     link_split_and_node_loader,
     typed_graphs,
     events,

@@ -23,17 +23,32 @@ def check(monitor: Monitor, batch: Any, slices: Any, shifts: Any, graphs: Sequen
     for store in batch.stores:
         own, added = (t if store._key is None else t.get(store._key, {}) for t in (slices, shifts))
         flaws += _id_flaws(batch, store, own, added, graphs)
-        for flaw in _size_flaws(batch, store, own, graphs):
-            flaws.append(flaw._replace(fault=as_warning(flaw.fault)))
         pyg_history.history(store).built = pyg_history.Assignment(site, 0, batched=True)
         for key in own:
             value = store._mapping.get(key)
             if key == "edge_index" or getattr(value, "dtype", None) in ids.INTEGERS:
                 built = pyg_history.assignment((_example(graphs, store, key), key))
                 pyg_history.assign(store, key, value, built.site if built else site, batched=True)
+        for flaw in _size_flaws(batch, store, own, graphs):
+            if not _wait_for_use(store, own, flaw):
+                flaws.append(flaw._replace(fault=as_warning(flaw.fault)))
     pyg_shifts.remember(batch)
     for flaw in flaws:
         pyg_history.report(monitor, flaw)
+
+
+def _wait_for_use(store: Any, slices: Any, flaw: Flaw) -> bool:
+    """Features of the wrong total length fail if they are used, and the flaw is the cause then."""
+    key = flaw.fault.details["attribute"]
+    if key not in pyg_graphs.EDGE_FEATURES or "edge_index" not in slices:
+        return False
+    if slices[key][-1] == slices["edge_index"][-1]:
+        return False
+    line = pyg_history.blamed(flaw) or pyg_history.assignment((store, key))
+    pyg_history.assign(
+        store, key, store[key], line.site if line else None, batched=True, cause=flaw.fault
+    )
+    return pyg_history.may_be_left_over(flaw)
 
 
 def explain(monitor: Monitor, graphs: Sequence[Any], error: Exception) -> None:
@@ -141,7 +156,13 @@ def _size_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> I
         pairs += [(edge_starts, slices[key]) for key in pyg_graphs.EDGE_FEATURES if key in slices]
     if any(_differ(*pair) for pair in pairs):
         for number, graph in enumerate(graphs):
-            yield from pyg_graphs.feature_flaws(graph, number)
+            found = pyg_graphs.feature_flaws(graph, number)
+            part = _part(graph, store)
+            if own := [
+                f for f in found if f.subject and f.subject[0] is part and f.subject[1] in slices
+            ]:
+                yield from own
+                return
 
 
 def _differ(first: object, second: object) -> bool:

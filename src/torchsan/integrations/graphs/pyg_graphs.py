@@ -18,7 +18,7 @@ from torchsan.checks.graph import batches, features, ids
 from torchsan.checks.graph.evidence import GraphEvidence
 
 NODE_FEATURES = ("x", "feat", "pos", "batch", "node_type", "n_id", "node_attr", "node_feat")
-EDGE_FEATURES = ("edge_attr", "edge_weight", "edge_type", "e_id")
+EDGE_FEATURES = ("edge_attr", "edge_weight", "edge_type")
 EVENT_FEATURES = ("t", "msg")
 MOST_GRAPHS = 1 << 24
 """A `batch` with larger values holds something else."""

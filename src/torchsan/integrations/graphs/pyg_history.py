@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchsan._compat import dispatch
+from torchsan.checks.fault import Fault
 from torchsan.checks.graph import ids
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.sites import Site
@@ -30,9 +31,11 @@ class Assignment(NamedTuple):
     site: Site | None
     order: int
     resized: bool = False
-    """It replaced a value of another size."""
+    """It replaced a value of another size, or may have: it came from a file or a worker."""
     batched: bool = False
     """The value is what batching made of the graphs' own."""
+    cause: Fault | None = None
+    """In a batch: the first graph's fault that makes this value's length wrong."""
     version: int | None = None
 
 
@@ -78,7 +81,7 @@ def build(store: Any, site: Site) -> None:
             carry(store, key, value, built)
 
 
-def assign(store: Any, key: str, value: Any, site: Site | None, **how: bool) -> None:
+def assign(store: Any, key: str, value: Any, site: Site | None, **how: Any) -> None:
     carry(store, key, value, Assignment(site, next(_order), **how))
 
 
@@ -125,11 +128,27 @@ def recent_graphs() -> Iterator[Any]:
     return iter({id(graph): graph for graph in graphs if graph is not None}.values())
 
 
+def may_be_left_over(flaw: Flaw) -> bool:
+    """Whether the flaw is of edge features that outlived their edges, and may never be used.
+
+    PyG's own `AddSelfLoops` leaves `edge_attr` so.
+    """
+    if flaw.measure is None or flaw.measure[1] != "edge_index":
+        return False
+    edges = assignment(flaw.measure)
+    return edges is None or edges.resized
+
+
+def blamed(flaw: Flaw) -> Assignment | None:
+    """The subject's assignment, unless the count that it must fit was replaced afterwards."""
+    subject, measure = assignment(flaw.subject), assignment(flaw.measure)
+    if measure and measure.resized and (subject is None or measure.order > subject.order):
+        return measure
+    return subject
+
+
 def report(monitor: Monitor, flaw: Flaw, used: Site | None = None, **how: Any) -> None:
-    """Blame the subject's line, unless the count that it must fit was replaced afterwards."""
-    blamed, measure = assignment(flaw.subject), assignment(flaw.measure)
+    line = blamed(flaw) or Assignment(None, 0)
+    fault = line.cause if line.cause and line.cause.code == flaw.fault.code else flaw.fault
     changed = "end" in flaw.fault.details and flaw.subject is not None and is_changed(flaw.subject)
-    if measure and measure.resized and (blamed is None or measure.order > blamed.order):
-        blamed = measure
-    site = blamed.site if blamed else None
-    reporting.report(monitor, flaw.fault, flaw.edges, site, used, changed=changed, **how)
+    reporting.report(monitor, fault, flaw.edges, line.site, used, changed=changed, **how)

@@ -166,7 +166,7 @@ def _note_loaded(monitor: Monitor, _: None, store: Any, state: Any) -> None:
     site, batched = monitor.sites.live(), "_slice_dict" in state or store._key is not None
     for key, value in store._mapping.items():
         if isinstance(key, str):
-            pyg_history.assign(store, key, value, site, batched=batched)
+            pyg_history.assign(store, key, value, site, batched=batched, resized=True)
     if "_slice_dict" in state:
         pyg_shifts.remember(state["_parent"])
 
@@ -200,7 +200,8 @@ def _check_ids(monitor: Monitor, graph: Any, *_: Any, **__: Any) -> None:
 def _check_whole(monitor: Monitor, graph: Any) -> None:
     _check_ids(monitor, graph)
     for flaw in pyg_graphs.feature_flaws(graph):
-        pyg_history.report(monitor, flaw._replace(fault=as_warning(flaw.fault)))
+        if not pyg_history.may_be_left_over(flaw):
+            pyg_history.report(monitor, flaw._replace(fault=as_warning(flaw.fault)))
 
 
 def _check_transformed(
