@@ -59,6 +59,12 @@ def mask_by_where():
     return scores.softmax(0)
 
 
+def mask_by_assignment():
+    scores = half(1, 2)
+    scores[scores > 0] = -1e9  # culprit
+    return scores.softmax(0)
+
+
 def mask_cast_to_bfloat16():
     mask = torch.full((2,), torch.finfo(torch.float32).min).bfloat16()  # culprit
     return mask.softmax(0)
@@ -101,6 +107,7 @@ FAULTY = {
     eps_in_batch_norm: ("vanishing-eps", "float16", 1e-12),
     bound_below_one: ("vanishing-eps", "bfloat16", 1 - 1e-6),
     additive_mask: ("constant-overflow", "float16", -1e9),
+    mask_by_assignment: ("constant-overflow", "float16", -1e9),
     mask_by_where: ("constant-overflow", "float16", -1e9),
     mask_cast_to_bfloat16: ("dtype-overflow", "bfloat16", torch.finfo(torch.float32).min),
     variance_divided_away: ("dtype-overflow", "float16", 160_000),

@@ -86,7 +86,13 @@ def timesteps_in_bfloat16():
     return angles.sin()
 
 
+def true_division():
+    rows = torch.tensor([2**26 + 5]) / 3  # culprit
+    return rows.long()
+
+
 FAULTY = {
+    true_division: ("lossy-cast", "float32", 2**26 + 5),
     frame_difference: ("integer-wraparound", "uint8", -2),
     stacked_frames: ("integer-wraparound", "uint8", 300),
     seconds_to_milliseconds: ("integer-wraparound", "int32", 1_700_000_000_000),
@@ -138,6 +144,7 @@ def projected_pixels():
 
 
 SILENT = {
+    "a label that is ignored": lambda: (of(torch.uint8, 0, 1) - 1) != 255,
     "a polynomial": polynomial,
     "deltas": deltas,
     "a discarded log of 0": log_buckets,
@@ -157,6 +164,7 @@ SILENT = {
     "round numbers": lambda: torch.tensor([1e8, 2e8, 1e9, 2.0**30]).long(),
 }
 NOTED = {
+    "random coefficients": lambda: torch.tensor([2**61 + 2]) * torch.tensor([77]),
     "a large odd multiplier": lambda: (of(torch.int32, 77) * 1103515245 + 12345).float(),
     "a byte of a word": lambda: (torch.tensor([70_000]) >> 8).to(torch.uint8),
     "the same bits with a sign": lambda: of(torch.uint8, 200).to(torch.int8),
@@ -181,6 +189,15 @@ def test_a_wrap_that_ends_as_nan_is_its_cause():
 
     finding = error_of(loudness)
     assert (finding.code, mark(finding.location)) == ("integer-wraparound", "culprit")
+
+
+def test_a_wrap_that_ends_as_a_bad_index_is_its_cause():
+    def look_up():
+        ids = torch.tensor([40_000]).short()  # culprit
+        F.embedding(ids.long(), torch.ones(50_000, 1))
+
+    finding = error_of(look_up)
+    assert (finding.code, mark(finding.location)) == ("lossy-cast", "culprit")
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)

@@ -19,6 +19,13 @@ def rebound():
         total = torch.ones(3).half() + total  # culprit
 
 
+def histogram():
+    counts = torch.full((3,), 250.0).bfloat16()
+    for _ in range(30):
+        counts[torch.tensor([0, 2])] += 1  # culprit
+        counts[1] += 16
+
+
 def clock():
     now = torch.tensor(1.7e9)
     for _ in range(20):
@@ -56,6 +63,7 @@ def train(rate, optimizer=torch.optim.AdamW, **options):
 FAULTY = {
     "in place": (in_place, "bfloat16"),
     "rebound": (rebound, "float16"),
+    "histogram": (histogram, "bfloat16"),
     "clock": (clock, "float32"),
     "moving average": (moving_average, "bfloat16"),
     "moving average by hand": (moving_average_by_hand, "bfloat16"),

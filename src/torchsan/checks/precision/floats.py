@@ -11,6 +11,7 @@ from torchsan.checks.precision import dtypes
 from torchsan.findings.dtypes import python_dtype
 from torchsan.findings.words import dtype_name, number
 
+_LITERAL = re.compile(r"-?\b\d+(?:_\d+)*(?:\.\d*)?(?:e\+?\d+)?\b")
 _REFUSAL = re.compile(r"cannot be converted to type ([\w: ]+?) without overflow")
 
 _SUMS_OF_PRODUCTS = (
@@ -40,6 +41,13 @@ def refused_dtype(error: Exception) -> torch.dtype | None:
     """The dtype that PyTorch says a number does not fit in, if that is what `error` says."""
     found = _REFUSAL.search(str(error))
     return getattr(torch, python_dtype(found[1]), None) if found else None
+
+
+def literal_beyond(source: str, dtype: torch.dtype) -> float | None:
+    """A number in this line of source that `dtype` cannot hold."""
+    low, high = dtypes.span(dtype)
+    literals = map(float, _LITERAL.findall(source.partition("#")[0]))
+    return next((each for each in literals if not low <= each <= high), None)
 
 
 def constant_overflow(value: float | None, dtype: torch.dtype) -> Fault:

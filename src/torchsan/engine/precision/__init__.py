@@ -69,7 +69,7 @@ class _Watcher:
             if (
                 args
                 and getattr(args[0], "dtype", None) is float32
-                and not (twins or always or (may_count and not args[0].dim()))
+                and not (twins or always or (may_count and args[0].numel() == 1))
             ):
                 return kernel(*args, **kwargs)
             return self._observe(Run(plan, args, kwargs), kernel, args, kwargs)

@@ -57,6 +57,7 @@ class Births:
         else:
             birth.fault = birth.fault or _overflow_by_ranges(birth.evidence)
             loss = None if birth.fault else self._eps_nearby(birth)
+        loss = loss or _typed_in(birth.parent)
         if loss is None:
             return
         birth.fault = loss.fault
@@ -72,6 +73,18 @@ class Births:
         if causes.explain(birth.evidence).code not in NEEDS_AN_EPS:
             return None
         return self._eps_by_function.get(_function_of(birth.hop.site))
+
+
+def _typed_in(parent: Birth | None) -> Loss | None:
+    """`x[mask] = -1e9` is -inf before any op runs, so only its source line tells."""
+    if parent is None or parent.evidence.result.dtype != "float16":
+        return None
+    place = parent.hop.site.location
+    source = (place.source or "") if place else ""
+    if "inf" in source or (value := floats.literal_beyond(source, torch.float16)) is None:
+        return None
+    fault = floats.constant_overflow(value, torch.float16)
+    return Loss(fault, parent.hop.site, parent.hop.op, parent.hop.phase)
 
 
 def _function_of(site: Site) -> object:

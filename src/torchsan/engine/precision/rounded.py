@@ -59,6 +59,8 @@ class RoundedIntegers:
             return target in NARROW and (source in LARGE_INTEGERS or source is torch.float64)
         if run.name == "arange":
             return bool(run.dtypes & NARROW)
+        if run.name == "div" and run.dtypes <= LARGE_INTEGERS:
+            return not run.bound.get("rounding_mode")
         return run.name in PROMOTERS and bool(run.dtypes & LARGE_INTEGERS and run.dtypes & NARROW)
 
     def look(self, run: Run) -> None:
@@ -95,7 +97,9 @@ class RoundedIntegers:
                 loss = Loss.here(self._monitor, run, fault)
                 if merges and (not sources or self._made_by(source, "arange")):
                     self._suspects.accuse(loss)
-                self._carry(actual, outputs[0], Rounded(loss, merges, run.name in ARITHMETIC))
+                # `/` between integers stands for `//` often enough to be taken for a cast.
+                computes = run.name in ARITHMETIC and not run.dtypes <= LARGE_INTEGERS
+                self._carry(actual, outputs[0], Rounded(loss, merges, int(computes)))
                 return
 
     def _check_arrival(self, run: Run, source: Tensor) -> None:
@@ -148,8 +152,10 @@ def _damage(run: Run, actual: Tensor, exact: Tensor, earlier: Rounded) -> str | 
         wrong = (actual != exact) & (tells_apart and not earlier.hops)
     elif actual.dtype in dtypes.INTEGERS:
         wrong = (actual != exact.trunc()) & (not earlier.hops)
+    elif name in ("remainder", "fmod") and not earlier.hops:
+        wrong = (actual - exact).abs() >= 1
     elif name in PERIODIC:
-        wrong = (actual - exact).abs() > VISIBLE_ERROR * max(1, largest(exact.abs()))
+        wrong = (actual - exact).abs() > VISIBLE_ERROR * max(1, largest(exact))
     elif name == "sub":
         wrong = (actual - exact).abs() > VISIBLE_ERROR * largest(exact)
         wrong |= (actual == 0) & (exact != 0) & (among_themselves and not earlier.hops)

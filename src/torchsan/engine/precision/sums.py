@@ -6,7 +6,6 @@ import dataclasses
 import math
 import statistics
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +20,8 @@ from torchsan.findings import Phase
 UPDATES = frozenset(
     ["add", "sub", "lerp", "addcmul", "addcdiv", "_fused_adam", "_fused_adamw", "_fused_sgd"]
 )
-PASSES_ON = frozenset(("mul", "copy"))
-"""The other steps of a moving average."""
+PASSES_ON = {"mul": 0, "copy": -1, "index": 0, "index_put": -1}
+"""The other steps of a moving average and of `counts[i] += 1`, with the operand that goes on."""
 SCATTERS = frozenset(("index_add", "scatter_add", "index_put", "scatter_reduce"))
 
 LEAST_STEPS = 16
@@ -31,6 +30,7 @@ JUDGED_EVERY = 1000
 SUM_SHARE = 0.2
 UPDATE_SHARE = 0.6
 MOST_TALLIES = 4096
+MOST_LINKS = 4
 
 
 @dataclass(eq=False)
@@ -49,11 +49,8 @@ class Tally:
     reported: bool = False
 
 
-class Link(NamedTuple):
-    """On a storage: the line that last added to it, and how often in a row."""
-
-    site: Site
-    steps: int
+Links = dict[Site, int]
+"""On a storage: the last few lines that added to its values, and how often each has."""
 
 
 class RunningSums:
@@ -65,37 +62,40 @@ class RunningSums:
 
     def wants(self, run: Run) -> bool:
         if not run.dtypes & dtypes.SIXTEEN_BIT:
-            is_counter = run.name == "add" and all(not each.dim() for each in run.operands)
+            is_counter = run.name == "add" and run.operands[0].numel() == 1
             return is_counter and torch.float32 in run.dtypes and self._monitor.phase() == "forward"
         if self._monitor.thread.in_optimizer:
             # Its moments lose addends too, and forget them by design.
             return run.name in UPDATES and run.operands[0].requires_grad
-        return run.name in UPDATES or (run.name in PASSES_ON and any(map(self._link, run.operands)))
+        return run.name in UPDATES or (
+            run.name in PASSES_ON and any(map(self._links, run.operands))
+        )
 
     def look(self, run: Run) -> None:
         if run.name in PASSES_ON:
-            if run.name == "copy" or len(run.operands) == 1:
-                for source, output in zip(run.operands[-1:], run.outputs, strict=False):
-                    setattr(output.untyped_storage(), self._mark, self._link(source))
+            if len(run.outputs) == 1 and (run.name != "mul" or len(run.operands) == 1):
+                self._link(run.outputs[0], self._links(run.operands[PASSES_ON[run.name]]))
             return
         site = self._monitor.sites.live()
         totals = list(tensors_in(run.bound["self"]))
-        if len(run.operands) == 2 and not run.written and self._steps(run.operands[1], site):
-            totals = run.operands[1:] if run.name == "add" else totals
-        steps = [self._steps(total, site) + 1 for total in totals]
-        for output, count in zip(run.outputs, steps, strict=False):
-            setattr(output.untyped_storage(), self._mark, Link(site, count))
-        if max(steps, default=0) > 1 and (tally := self._tally(run, site)) and not tally.reported:
-            self._count(run, tally, totals, max(steps))
+        if run.name == "add" and not run.written and site in self._links(run.operands[-1]):
+            totals = run.operands[-1:]
+        steps = 0
+        for total, output in zip(totals, run.outputs, strict=False):
+            links = dict(self._links(total))
+            links[site] = links.pop(site, 0) + 1
+            steps = max(steps, links[site])
+            self._link(output, dict(list(links.items())[-MOST_LINKS:]))
+        if steps > 1 and (tally := self._tally(run, site)) and not tally.reported:
+            self._count(run, tally, totals, steps)
 
-    def _link(self, tensor: Tensor) -> Link | None:
+    def _links(self, tensor: Tensor) -> Links:
         if tensor.layout is not torch.strided:
-            return None
-        return getattr(tensor.untyped_storage(), self._mark, None)
+            return {}
+        return getattr(tensor.untyped_storage(), self._mark, {})
 
-    def _steps(self, total: Tensor, site: Site) -> int:
-        link = self._link(total)
-        return link.steps if link and link.site is site else 0
+    def _link(self, tensor: Tensor, links: Links) -> None:
+        setattr(tensor.untyped_storage(), self._mark, links)
 
     def _tally(self, run: Run, site: Site) -> Tally | None:
         if site not in self._tallies and len(self._tallies) < MOST_TALLIES:

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchsan.checks.fault import Fault
 from torchsan.checks.precision import dtypes, integers
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.precision.births import Births
@@ -20,6 +21,7 @@ from torchsan.engine.precision.losses import CLAMPS, Loss
 from torchsan.engine.precision.runs import SELECTORS, Run, ends, first, share_of
 from torchsan.engine.precision.suspects import Suspects
 from torchsan.engine.precision.twins import Twins
+from torchsan.findings import Remark
 
 CASTS = frozenset(("_to_copy", "copy"))
 PRODUCTS = frozenset(["mul", "pow", "prod", "cumprod"])
@@ -69,10 +71,14 @@ class Wraps:
         self._twins = twins
         self._suspects = suspects
         self._births = births
+        self._entering: tuple[int, list[Wrapped]] = -1, []
+        """The wraps among the operands of an op, and how many ops came before it."""
         monitor.hooks.value_leaves.append(self._value_leaves)
+        monitor.hooks.index_refused.append(self._index_refused)
 
     def wants(self, run: Run) -> bool:
         if run.carries((Wrapped, Tainted)):
+            self._entering = self._monitor.ops_seen, run.losses(Wrapped)
             return True
         if run.name in CASTS:
             source, target = cast_dtypes(run)
@@ -133,18 +139,13 @@ class Wraps:
             integers.reads_as_modular(loss.site.location)
             or bool(made_by & integers.MODULAR_OPS - {"remainder", "fmod"})
             or integers.scrambles(_multipliers(run), again=False)
+            or _has_coefficients(run)
         )
 
     def _follow(self, run: Run, loss: Loss) -> None:
         if run.name in READS_NO_VALUES:
             return
-        # Nothing can be done with a cast nan or inf but to find it by its range.
-        finds_it = run.name in COMPARISONS and not math.isfinite(loss.fault.details["value"])
-        if (
-            run.name in integers.MODULAR_OPS
-            or finds_it
-            or integers.scrambles(_multipliers(run), again=True)
-        ):
+        if _shows_intent(run, loss):
             for each in run.losses(Wrapped):
                 self._suspects.clear(each.loss)
             return
@@ -176,6 +177,24 @@ class Wraps:
             if output.dtype in dtypes.FLOATS:
                 self._twins.attach(output, output, output.isfinite(), Tainted(loss, hops + 1))
 
+    def _index_refused(self, refusal: Fault, **how: Any) -> bool:
+        """An index that wrapped below 0 is refused for its wrap, not for the size of the table."""
+        ops_seen, wrapped = self._entering
+        if ops_seen != self._monitor.ops_seen or not wrapped:
+            return False
+        loss = wrapped[0].loss
+        fault = loss.fault
+        if not math.isfinite(fault.details["value"]) or self._monitor.ignores(
+            fault.code, loss.site
+        ):
+            return False
+        if fault.severity == "note" or refusal.details.get("value", 0) >= 0:
+            return False
+        remark = Remark("damage", f"{refusal.message}, at", self._monitor.sites.here().location)
+        fault = dataclasses.replace(fault, severity="error", remarks=(remark,))
+        self._monitor.report(fault, loss.site, op=loss.op, phase=loss.phase, **how)
+        return True
+
     def _value_leaves(self, tensor: Tensor, words: str) -> None:
         carried = self._twins.carried_by(tensor) if self._twins.alive else None
         if carried and isinstance(carried.loss, Wrapped):
@@ -202,6 +221,31 @@ def _holds(target: torch.dtype, source: torch.dtype) -> bool:
 def _differs(actual: Tensor, exact: Tensor) -> Tensor:
     """float64 rounds the largest integers, but by far less than a wrap moves them."""
     return ~torch.isclose(actual.double(), exact, rtol=1e-12, atol=0.5)
+
+
+def _shows_intent(run: Run, loss: Loss) -> bool:
+    """Whether the op treats its wrapped operand as one that the program expects."""
+    true, got = loss.fault.details["value"], loss.fault.details["result"]
+    if run.name in COMPARISONS and not math.isfinite(true):
+        return True  # A cast nan or inf can only be found by its range.
+    if true == -1 and (run.name in ("eq", "ne") or "loss" in run.name):
+        return got in run.numbers(("other", "ignore_index"))  # Labels shifted down, so 0 is 255.
+    return run.name in integers.MODULAR_OPS or integers.scrambles(_multipliers(run), again=True)
+
+
+def _has_coefficients(run: Run) -> bool:
+    """Whether a factor holds large primes or random words, as a family of hashes does."""
+    if run.name != "mul" or len(run.operands) != 2:
+        return False
+    factors = [run.before(each) for each in run.operands]
+    return any(
+        ends(each)[1] > 2**53
+        or (
+            each.numel() <= 8
+            and all(integers.scrambles([n], again=False) for n in each.flatten().tolist())
+        )
+        for each in factors
+    )
 
 
 def _multipliers(run: Run) -> list[int]:
