@@ -112,14 +112,14 @@ def test_a_mask_keeps_its_true_value(fill):
 
 
 @pytest.mark.parametrize(
-    ("program", "code"),
+    ("program", "expected"),
     [
         (lambda: torch.full((2,), 1e9, dtype=torch.float16), "constant-overflow"),
         (lambda: torch.tensor(300.0).half().requires_grad_().square().backward(), "dtype-overflow"),
     ],
 )
-def test_a_result_that_does_not_fit_stays_an_error(program, code):
-    assert error_of(program, fix=True).code == code
+def test_a_result_that_does_not_fit_stays_an_error(program, expected):
+    assert error_of(program, fix=True).code == expected
 
 
 def test_no_tensor_is_kept_alive():
