@@ -1,4 +1,4 @@
-"""In the checked program: finds the calls behind an error, and leaves copies of them in the spool."""
+"""In the checked program: finds the calls behind an error, and leaves copies in the spool."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ class Capturer:
         return [_keep(plan, bound)]
 
     def _from_blamed_to(self, last: Seen, birth: Birth) -> list[KeptCall]:
-        """An earlier op is to blame, such as one whose eps became 0: keep the ops in between too."""
+        """An earlier op is to blame, say for an eps that became 0: keep the ops in between."""
         blamed = birth.hop.op, birth.hop.site.location
         way = self._recent.way(lambda seen: (seen.plan.label, seen.site.location) == blamed, last)
         if way is None:
@@ -133,7 +133,7 @@ class Capturer:
         return [*forward, _keep(plan, plan.bind(evidence.args, evidence.kwargs))]
 
     def _calls_that_took(self, birth: Birth, op: str | None) -> list[KeptCall]:
-        """No op bore the value, so the script shows what became of it: in the blamed op, or next."""
+        """No op bore the value, so the script shows what the blamed op, or the next, made of it."""
 
         def holds_it(tensor: Tensor) -> bool:
             trail = self._monitor.trails.of(tensor)

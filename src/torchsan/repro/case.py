@@ -1,4 +1,4 @@
-"""What a reproducer is made from: copies of the culprit's operands, as they pass between processes."""
+"""What a reproducer is made from: copies of the culprit's operands, for another process."""
 
 from __future__ import annotations
 

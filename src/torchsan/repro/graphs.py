@@ -128,8 +128,9 @@ def _pyg_malformed(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
     if {"shape", "dtype"} & finding.details.keys():
         # Not an input: 3 rows of 2 are as few as still look like a list of pairs.
         shape = [min(size, 3) for size in finding.details.get("shape", (2, 1))]
+        dtype = finding.details.get("dtype", "long")
         body = (
-            f"edge_index = torch.zeros({shape}, dtype=torch.{finding.details.get('dtype', 'long')})",
+            f"edge_index = torch.zeros({shape}, dtype=torch.{dtype})",
             "SimpleConv()(torch.zeros(1, 1), edge_index)",
         )
         yield Program({}, body, imports=("from torch_geometric.nn import SimpleConv",))
@@ -141,7 +142,7 @@ def _dgl_malformed(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
 
 
 def _pyg_shift(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
-    """What PyG does to an attribute for its name alone. A class's own `__inc__` is the user's code."""
+    """What PyG does to an attribute for its name alone, with no `__inc__` of the user's."""
     name = finding.details["attribute"]
     if ("index" in name) == ("not shifted" in finding.message):
         return
@@ -153,7 +154,7 @@ def _pyg_shift(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
     check = (
         'assert second == 1, f"the second graph\'s 1 was shifted by a node count, to {second}"'
         if "index" in name
-        else 'assert second == 3, f"node 1 of the second graph is node 3 now, but is still {second}"'
+        else 'assert second == 3, f"node 1 of the second graph should be 3, but is {second}"'
     )
     yield Program({}, body, (check,), imports=("from torch_geometric.data import Batch, Data",))
 

@@ -1,4 +1,4 @@
-"""A reproducer before it is text: named inputs, the faulty lines, and the lines that show the fault."""
+"""A reproducer before it is text: named inputs, the faulty lines, and a check of them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The latest op calls with their operands, for faults that are noticed after the culprit has run."""
+"""The latest op calls with their operands, for faults that come to light only later."""
 
 from __future__ import annotations
 

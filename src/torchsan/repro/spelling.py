@@ -1,4 +1,4 @@
-"""Ways to write an ATen call, the most natural first. A trial decides which of them mean the same."""
+"""Ways to write an ATen call, the most natural first. A trial decides which mean the same."""
 
 from __future__ import annotations
 
@@ -65,6 +65,10 @@ _FORMS = {
     "_linalg_solve_ex": ["torch.linalg.solve({A}, {B})"],
     "linalg_inv_ex": ["torch.linalg.inv({A})"],
     "linalg_cholesky_ex": ["torch.linalg.cholesky({self})"],
+    "sparse_coo_tensor": [
+        "torch.sparse_coo_tensor({indices}, {values}, {size})",
+        "torch.sparse_coo_tensor({indices}, {values})",
+    ],
     "_fft_r2c": ["torch.fft.rfftn({self}, dim={dim})"],
 }
 FORMS = {name: forms for names, forms in _FORMS.items() for name in names.split()}

@@ -12,7 +12,7 @@ from typing import Any
 from torchsan._features import equip
 from torchsan.engine.births import Birth
 from torchsan.engine.session import Session
-from torchsan.findings import Finding, SanitizerError
+from torchsan.findings import Finding
 from torchsan.repro.program import Program
 from torchsan.settings import Settings
 
@@ -74,14 +74,14 @@ class Judge:
         try:
             _run(names, *program.body)
         except Exception as error:
-            ending = error if isinstance(error, SanitizerError) else None
+            ending = error
         causes = [(monitor.trails.cause(birth).code,) for birth in births[:1]]
         session.close(ending)
+        findings = session.ledger.findings
         # An error has PyTorch's own text, if PyTorch has one.
-        finding = ending and ending.finding
-        is_unsafe = bool(finding and finding.family == "index" and str(ending) == finding.message)
-        identities = (*causes, *map(_identity, session.ledger.findings))
-        return Checked(identities, ending is not None, is_unsafe)
+        is_unsafe = any(each.family == "index" and each.message == str(ending) for each in findings)
+        refused = any(each.severity == "error" for each in findings)
+        return Checked((*causes, *map(_identity, findings)), refused, is_unsafe)
 
 
 def _plainly(program: Program, checked: Checked) -> Outcome:
