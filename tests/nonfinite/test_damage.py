@@ -179,3 +179,37 @@ def test_keep_going_reports_each_cause_once():
 
     findings = findings_of(program, keep_going=True)
     assert [(f.code, f.severity) for f in findings] == [("infinite-gradient", "error")] * 2
+
+
+def test_a_step_that_spoils_a_weight_from_its_own_state_is_blamed():
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.Adam([weight])
+
+    def program():
+        for step in range(4):
+            weight.sum().backward()
+            if step == 3:
+                optimizer.state[weight]["exp_avg_sq"] -= 5
+            optimizer.step()  # culprit
+
+    finding = error_of(program)
+    assert (finding.phase, mark(finding.location)) == ("optimizer", "culprit")
+
+
+def test_a_learning_rate_of_nan_is_named():
+    weight = nn.Parameter(torch.ones(1))
+    finding = error_of(lambda: trained([weight], weight.sum, lr=torch.nan))
+    assert finding.message == "one of the optimizer's settings is nan"
+    assert weight.item() == 1
+
+
+def test_a_marker_that_is_scaled_and_printed_is_a_note():
+    findings = findings_of(lambda: (torch.full((2,), torch.nan) * 100).tolist())
+    assert [finding.severity for finding in findings] == ["note"]
+
+
+def test_a_total_of_minus_inf_is_a_warning():
+    findings = findings_of(lambda: torch.tensor([0.0, 0.5]).log().mean().item())
+    assert [(finding.code, finding.severity) for finding in findings] == [
+        ("log-of-zero", "warning")
+    ]

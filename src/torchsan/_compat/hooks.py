@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
@@ -55,7 +54,8 @@ def around_modules(call: Callable[..., Any]) -> Iterator[None]:
         torch.nn.Module._compiled_call_impl = original
 
 
-plain_call = operator.attrgetter("_call_impl")
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    return module._call_impl
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -27,6 +27,8 @@ READ = "a result that the program reads"
 RECENT_OPS = 200
 NEAR_LINES = 3
 
+_NAMES_IT = re.compile(r"(?i)\b(nan|inf|finite)")
+
 
 class Harm(NamedTuple):
     trail: Trail
@@ -126,6 +128,11 @@ class Sinks:
                     raise
             elif is_buffer and trail.holds == NAN:
                 self.suspect(Harm(trail, "a buffer of the model", site))
+                # It outlives this batch, so a program that skips the batch has not handled it.
+                if cell := self._monitor.trails.cell(tensor):
+                    cell.trail = trail._replace(
+                        birth=dataclasses.replace(trail.birth, tested=False)
+                    )
 
         if weight or is_buffer:
             self.with_trail(tensor, judge)
@@ -160,14 +167,8 @@ class Sinks:
     def report_suspects(self) -> None:
         suspects, self.suspects = self.suspects, {}
         for harm in suspects.values():
-            if harm.trail.birth.tested:
-                continue
-            held = harm.trail.holds
-            severity: Severity = "error" if held == NAN or harm.words == LOSS else "warning"
-            # A log-probability of -inf is an answer, and a test in Python cannot be seen.
-            if (held == NEG_INF and harm.words != LOSS) or intent.tests_outside_torch(harm.site):
-                severity = "note"
-            self.report(harm, severity=severity, raises=False)
+            if not harm.trail.birth.tested:
+                self.report(harm, severity=_severity(harm), raises=False)
 
     def report(self, harm: Harm, severity: Severity = "error", **how: Any) -> None:
         monitor, birth = self._monitor, harm.trail.birth
@@ -190,7 +191,17 @@ class Sinks:
             )
 
 
-_NAMES_IT = re.compile(r"(?i)\b(nan|inf|finite)")
+def _severity(harm: Harm) -> Severity:
+    trail = harm.trail
+    if intent.tests_outside_torch(harm.site):
+        return "note"
+    if harm.words == LOSS:
+        return "error"
+    if trail.holds == NAN:
+        return "note" if trail.birth.kind == "constant" else "error"
+    # A log-probability of -inf is an answer. A total that it has swallowed is none.
+    is_total = any(hop.op.split(".")[1] in ("sum", "mean") for hop in trail.hops)
+    return "warning" if trail.holds != NEG_INF or is_total else "note"
 
 
 def refused(trail: Trail, op: Any, site: Site) -> Harm:

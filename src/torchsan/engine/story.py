@@ -42,6 +42,8 @@ def tell(
             _entry_into_loss(trail),
             birth,
         )
+    elif birth.kind == "constant" and culprit.phase == "optimizer":
+        fault = sources.in_settings(culprit.holds)
     elif fault.code in _GROWING:
         fault = sources.diverged(history, fault) or fault
     remarks = []

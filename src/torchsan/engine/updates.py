@@ -33,6 +33,8 @@ def install(monitor: Monitor) -> None:
     on.before_scaling.append(updates.before_scaling)
     on.before_backward.append(updates.before_backward)
     on.before_update.append(updates.before_update)
+    if monitor.settings.level == "full":
+        on.after_update.append(updates.after_update)
     on.scaler_stepped.append(updates.scaler_stepped)
     on.before_finish.append(updates.before_finish)
 
@@ -45,7 +47,7 @@ class _Updates:
         self._last_loss_is_bad = False
         self._reported = 0
         self._skips: tuple[Site | None, int] = None, 0
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._states: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
 
     def before_scaling(self, outputs: Any) -> None:
         # The scaled loss may overflow in good health. The loss itself may not.
@@ -144,8 +146,8 @@ class _Updates:
 
     def _is_routine(self, optimizer: Optimizer, norm: float) -> bool:
         """Whether a step cannot bear a NaN from these gradients, so its many ops need no look."""
-        if optimizer not in self._stepped:
-            self._stepped.add(optimizer)
+        if self._states.get(optimizer) != id(optimizer.state):  # It is new, or has loaded a state.
+            self._states[optimizer] = id(optimizer.state)
             return False
         if not norm < HUGE or any(map(_is_odd, optimizer.param_groups)):
             return False
@@ -156,6 +158,25 @@ class _Updates:
             and not settings.shadow
             and all(parameter.element_size() >= 4 for parameter in steps.parameters(optimizer))
         )
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        """A step whose ops were not seen, or that wrote through `.data`, may have spoilt a weight."""
+        monitor = self._monitor
+        weights = [
+            w for w in map(dispatch.stored_values, steps.parameters(optimizer)) if w is not None
+        ]
+        if not weights or monitor.flags.defers(weights[0]):
+            return  # On an accelerator it shows in the next loss, with no further sync.
+        if math.isfinite(self._norm(weights)):
+            return
+        for weight in weights:
+            if NAN in measuring.measured("", weight).holds:
+                trail = monitor.trails.of(weight)
+                if trail is None and weight.grad is not None:
+                    trail = monitor.trails.start(weight, "accident", sources.in_step)
+                    trail.birth.hop = trail.birth.hop._replace(phase="optimizer")
+                if trail is not None and trail.birth.kind == "accident":
+                    monitor.sinks.report(Harm(trail, "a parameter", monitor.sites.live()))
 
     def scaler_stepped(self, scaler: Any, optimizer: Optimizer) -> None:
         monitor = self._monitor

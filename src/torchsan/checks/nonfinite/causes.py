@@ -165,7 +165,7 @@ def _power(e: Evidence) -> Fault | None:
 
 def _by_zero(e: Evidence, message: str) -> Fault:
     if e.phase == "optimizer":
-        hint = "give the optimizer an `eps` above 0 that the parameters' dtype can hold"
+        hint = "a gradient of 0 needs an `eps` in the divisor: one above 0 that the dtype can hold"
     else:
         hint = (
             "find out why the divisor is 0 (an empty mask, a constant feature, a zero vector); if "

@@ -44,6 +44,24 @@ def in_parameter(held: str, op: str) -> Fault:
     )
 
 
+def in_step(held: str) -> Fault:
+    return Fault(
+        "nonfinite-result",
+        f"this step wrote {held} into a parameter, although the gradients were finite",
+        "look at the optimizer's own state and settings: if the program edits or averages "
+        "`optimizer.state`, a second moment may have turned negative",
+    )
+
+
+def in_settings(held: str) -> Fault:
+    return Fault(
+        "nonfinite-input",
+        f"one of the optimizer's settings is {held}",
+        "if a scheduler sets the learning rate, print `scheduler.get_last_lr()` at this step: a "
+        "root or a power of a negative number gives nan once the schedule has run out",
+    )
+
+
 def never_written(held: str, op: str) -> Fault:
     return Fault(
         "uninitialized-memory",
