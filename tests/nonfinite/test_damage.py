@@ -213,3 +213,13 @@ def test_a_total_of_minus_inf_is_a_warning():
     assert [(finding.code, finding.severity) for finding in findings] == [
         ("log-of-zero", "warning")
     ]
+
+
+def test_skipping_a_batch_does_not_handle_the_statistics_that_it_spoilt():
+    def program():
+        norm = nn.BatchNorm1d(1)
+        loss = norm(torch.zeros(2, 1) / 0).sum()  # culprit
+        if loss.nansum() == 0:
+            norm.eval()(torch.ones(2, 1)).sum().item()
+
+    assert mark(error_of(program).location) == "culprit"

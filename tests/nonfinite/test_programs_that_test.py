@@ -44,13 +44,3 @@ def test_a_failed_assertion_is_explained():
         assert not ratio.isnan().any()
 
     assert mark(error_of(program).location) == "culprit"
-
-
-def test_skipping_a_batch_does_not_handle_the_statistics_that_it_spoilt():
-    def program():
-        norm = nn.BatchNorm1d(1)
-        loss = norm(torch.zeros(2, 1) / 0).sum()  # culprit
-        if loss.isnan():
-            norm.eval()(torch.ones(2, 1)).sum().item()
-
-    assert mark(error_of(program).location) == "culprit"

@@ -116,7 +116,7 @@ class Sinks:
         is_buffer = any(tensor is each for m in modules[:1] for each in m.buffers(recurse=False))
 
         def judge(trail: Trail, site: Site) -> None:
-            if not (trail.is_accident and trail.computed):
+            if not (trail.is_accident and (trail.computed or trail.birth.hop.phase == "optimizer")):
                 return
             # A parameter may be set to the log of a probability of 0.
             if weight and (trail.birth.hop[2:] != ("forward", NEG_INF) or trail.holds != NEG_INF):
