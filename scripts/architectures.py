@@ -93,7 +93,10 @@ def _spectra(config):
 
 
 TASKS = {
-    ("CausalLM", _text): "bloom codegen cohere ctrl deepseek_v3 falcon gemma gemma2 gemma3_text glm "
+    (
+        "CausalLM",
+        _text,
+    ): "bloom codegen cohere ctrl deepseek_v3 falcon gemma gemma2 gemma3_text glm "
     "gpt2 gpt_bigcode gpt_neo gpt_neox gpt_oss gptj granite llama mamba mamba2 mistral mixtral mpt "
     "olmo2 olmoe opt phi phi3 qwen2 qwen2_moe qwen3 rwkv stablelm starcoder2 xglm",
     ("MaskedLM", _text): "albert bert convbert deberta-v2 distilbert electra fnet longformer "
@@ -118,7 +121,7 @@ def transformer(name, task, make_batch):
     def predict(model):
         if not model.can_generate():
             return model(**inputs).logits
-        ways = {"do_sample": True, "top_p": 0.9}, {"num_beams": 2}
+        ways = {"do_sample": True, "top_p": 0.9}, {"num_beams": 2, "use_cache": name != "rwkv"}
         return [model.generate(**inputs, **way, max_new_tokens=3) for way in ways]
 
     return Example(model, lambda model: model(**inputs, labels=labels).loss, predict)

@@ -35,7 +35,9 @@ def sweep(name):
             continue
         for level in LEVELS:
             checked, findings, bugs = guarded(program, level)
-            problems = [f"{each.code}: {each.message}" for each in findings if each.severity != "note"]
+            problems = [
+                f"{each.code}: {each.message}" for each in findings if each.severity != "note"
+            ]
             problems += [f"a bug in torchsan{bug}" for bug in bugs]
             if not same_bits(plain, checked):
                 problems.append(repr(checked) if isinstance(checked, Exception) else "differs")

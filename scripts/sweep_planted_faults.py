@@ -76,7 +76,9 @@ def sweep(name, numbers):
         result.counts.update([verdict, f"{verdict}: {kind}"])
         if verdict == WRONG:
             got = error and (error.code, error.op, error.phase, blame(error)[3][:1])
-            result.failures.append(f"{number} ({kind}), {spot.op} at {spot.lines[0]}: {bugs or got}")
+            result.failures.append(
+                f"{number} ({kind}), {spot.op} at {spot.lines[0]}: {bugs or got}"
+            )
     return result
 
 

@@ -170,7 +170,9 @@ def check(info, level, runs, result, *, are_valid):
         if words := comparison(info, level, plain, checked):
             result.counts[f"runs at {level} {words}"] += 1
         else:
-            failures[case.label] = repr(checked)[:200] if isinstance(checked, Exception) else "differs"
+            failures[case.label] = (
+                repr(checked)[:200] if isinstance(checked, Exception) else "differs"
+            )
     for finding in findings if are_valid else ():
         if finding.family in SILENT_FAMILIES:
             failures[f"false alarm {finding.code}"] = finding.message
@@ -199,7 +201,9 @@ def sweep(info, most=None):
 def main():
     parser = parser_for(__doc__, "ops such as linalg.svd, or modules such as nn.Linear")
     parser.add_argument("--samples", type=int, help="at most so many for each op and dtype")
-    return int(bool(run(parser, SUBJECTS, lambda info, options: sweep(info, options.samples)).failures))
+    return int(
+        bool(run(parser, SUBJECTS, lambda info, options: sweep(info, options.samples)).failures)
+    )
 
 
 if __name__ == "__main__":

@@ -26,6 +26,21 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def rebases_view(written: torch.Tensor, args: Any) -> bool:
+    """Whether autograd, once this in-place op returns, wraps its node in a new one for the base."""
+    return (
+        torch.is_grad_enabled()
+        and written._is_view()
+        and (written.is_floating_point() or written.is_complex())
+        and any(isinstance(each, torch.Tensor) and each.requires_grad for each in args)
+    )
+
+
+def is_function_entry(code: CodeType) -> bool:
+    """Whether this is `apply` of a custom autograd function."""
+    return code.co_qualname == "Function.apply"
+
+
 def module_call_code() -> CodeType:
     """The code of the frame whose `self` is a module that is being called."""
     return torch.nn.Module._wrapped_call_impl.__code__

@@ -57,7 +57,7 @@ class BottomMode(TorchDispatchMode):
         for mode in [self] * on + [mode for mode in reversed(others) if mode is not self]:
             torch._C._push_on_torch_dispatch_stack(mode)
 
-    def decompose(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def decompose(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a composite op's own kernel with this mode on, so that its parts are seen."""
         torch._C._push_on_torch_dispatch_stack(self)
         try:

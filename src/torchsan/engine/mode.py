@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan._compat import autograd, dispatch
+from torchsan._compat import autograd, dispatch, reentry
 from torchsan.engine import damage, measuring, plans
 from torchsan.engine.monitor import Call, Kernel, Monitor
 from torchsan.engine.plans import Plan, tensors_in
+from torchsan.engine.weights import Weights
 from torchsan.findings import SanitizerError
 
 LOSES_ITS_OPERAND = frozenset(
@@ -51,13 +53,18 @@ def install(monitor: Monitor) -> None:
 class _Route:
     """How one op is run and looked at in this session."""
 
-    __slots__ = ("decomposes", "is_plain", "kernel", "plan")
+    __slots__ = ("decomposes", "is_plain", "kernel", "may_call_others", "plan")
 
-    def __init__(self, op: Any, monitor: Monitor) -> None:
+    def __init__(self, op: Any, monitor: Monitor, mode: dispatch.BottomMode) -> None:
         self.plan = plan = plans.plan_for(op)
         self.decomposes = dispatch.is_composite(op)
+        self.may_call_others = self.decomposes or not (plan.is_idle or plan.is_pointwise)
         kernel: Kernel = dispatch.raw_call(op)
-        for wrap in monitor.hooks.around_op:
+        if self.decomposes:
+            kernel = functools.partial(mode.decompose, op)
+        if self.decomposes or plan.autocasts_inside:
+            kernel = reentry.under_callers_autocast(op, kernel)
+        for wrap in () if self.decomposes else monitor.hooks.around_op:
             with monitor.session.contained():
                 kernel = wrap(op, kernel)
         self.kernel = kernel
@@ -78,6 +85,7 @@ class _Mode(dispatch.BottomMode):
         super().__init__()
         self._monitor = monitor
         self._routes: dict[int, _Route] = {}
+        self._weights = Weights(monitor)
         self._is_open = True
 
     def finish(self, ending: BaseException | None) -> None:
@@ -95,13 +103,15 @@ class _Mode(dispatch.BottomMode):
             if not dispatch.is_operator(op):
                 monitor.session.cannot_see(f"the inside of {op.name()}")
                 return op(*args, **kwargs)
-            route = self._routes[id(op)] = _Route(op, monitor)
+            route = self._routes[id(op)] = _Route(op, monitor, self)
         if types and (verdict := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
             return verdict
         if not self._is_open or not monitor.sees_ops:
             return op(*args, **kwargs)
-        if route.decomposes:
-            return self.decompose(op, args, kwargs)
+        if route.may_call_others:
+            reentry.honour_lazy_signs()
+            if route.decomposes:
+                return route.kernel(*args, **kwargs)
         plan = route.plan
         before = self._before(plan, args) if plan.written else None
         try:
@@ -114,14 +124,16 @@ class _Mode(dispatch.BottomMode):
                 raise
         monitor.ops_seen += 1
         if plan.is_idle:
+            if plan.sums_in_backward and args[0].requires_grad and torch.is_grad_enabled():
+                with monitor.session.contained():
+                    monitor.sites.note_forward(monitor.sites.live())
             return result
         try:
             with dispatch.without_modes():
                 site = None
                 if autograd.graph_task_id() == -1 or torch.is_grad_enabled():
                     site = monitor.sites.live()
-                    if torch.is_grad_enabled():
-                        monitor.sites.note_forward(site)
+                    monitor.sites.note_forward(site)
                 # Nearly every op ends here, so this path is written out.
                 if (
                     route.is_plain
@@ -162,7 +174,7 @@ class _Mode(dispatch.BottomMode):
             or self._monitor.flags.defers(target)
         ):
             return None
-        is_weight = damage.is_weight(target) and plan.name not in INITIALISERS
+        is_weight = damage.is_weight(self._weights.behind(target)) and plan.name not in INITIALISERS
         if (is_weight or plan.name in LOSES_ITS_OPERAND) and dispatch.stored_values(
             target
         ) is target:
@@ -190,13 +202,17 @@ class _Mode(dispatch.BottomMode):
         results = list(tensors_in(result))
         if plan.name in plans.ONLY_FIRST_RESULT:
             results = results[:1]
-        written = [tensor for name in plan.written for tensor in tensors_in(bound.get(name))]
+        written = plan.written_tensors(bound)
+        if site is not None and written and autograd.rebases_view(written[0], args):
+            monitor.sites.note_next_node(site)
         fresh = [tensor for tensor in results if not any(tensor is each for each in written)]
         for number, tensor in enumerate(fresh + written):
             values = dispatch.stored_values(tensor)
             if values is None or monitor.flags.capturing(values):
                 continue
             own = _nth(bound, number) if plan.is_foreach else bound
+            if written:
+                own = plans.without_other_statistics(own, tensor)
             if plan.name == "set" and hasattr(values.untyped_storage(), monitor.origins.mark):
                 continue  # A view of a storage that is known, here or from a worker.
             if site is not None:
@@ -235,7 +251,7 @@ class _Mode(dispatch.BottomMode):
                 monitor.trails.follow(plan, bound, values, before)
         if in_place:
             with monitor.checking():
-                monitor.sinks.notice_write(tensor, before)
+                monitor.sinks.notice_write(self._weights.behind(tensor), before)
 
 
 _PLAIN = object()

@@ -99,6 +99,14 @@ ONLY_FIRST_RESULT = frozenset(
 UNDECLARED_WRITES = _table(
     {"native_batch_norm cudnn_batch_norm miopen_batch_norm": "running_mean running_var"}
 )
+STATISTICS = ("running_mean", "running_var")
+"""In training a batch norm only updates these; otherwise it only reads them."""
+
+REPEATING_VIEWS = frozenset(("expand", "unfold", "as_strided"))
+"""Their backward pass adds gradients up, so it can overflow."""
+
+AUTOCAST_INSIDE = frozenset(["_trilinear"])
+"""Kernels that call ops for which autocast has a rule."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,12 @@ class Plan:
     """It makes no values: a view, or bookkeeping."""
     is_foreach: bool
     is_pointwise: bool
+    sums_in_backward: bool
+    autocasts_inside: bool
+
+    def written_tensors(self, bound: dict[str, Any]) -> list[Tensor]:
+        names = (n for n in self.written if n not in STATISTICS or bound.get("training", True))
+        return [tensor for name in names for tensor in tensors_in(bound.get(name))]
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
@@ -144,7 +158,14 @@ def plan_for(op: Any) -> Plan:
         is_idle=name not in ARRIVALS and (is_view or is_elsewhere or name in IDLE),
         is_foreach=full_name.startswith("_foreach_"),
         is_pointwise=torch.Tag.pointwise in op.tags or full_name.startswith("_foreach_"),
+        sums_in_backward=name in REPEATING_VIEWS,
+        autocasts_inside=name in AUTOCAST_INSIDE or not (op.namespace == "aten" or is_elsewhere),
     )
+
+
+def without_other_statistics(bound: dict[str, Any], result: Tensor) -> dict[str, Any]:
+    """The arguments that `result` was computed from, of an op that has written to some."""
+    return {name: each for name, each in bound.items() if name not in STATISTICS or each is result}
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

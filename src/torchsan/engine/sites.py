@@ -10,6 +10,7 @@ from functools import cached_property
 from types import CodeType, FrameType, TracebackType
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 from torchsan._compat import autograd
@@ -107,6 +108,16 @@ class Site:
                 return False
         return True
 
+    @cached_property
+    def outside_function(self) -> Site:
+        """Where the custom autograd function that is running was applied; else this site."""
+        for depth, (code, _) in enumerate(self._frames):
+            if autograd.is_function_entry(code):
+                outer = Site(())
+                outer._frames, outer._modules = self._frames[depth:], self._modules
+                return outer
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
         """On its way to another process, a site is worked out, and keeps the user's frames only."""
         stack = tuple(place for place in self.stack if not place.library)
@@ -179,14 +190,24 @@ class Sites:
         ring = getattr(self._local, "ring", None)
         if ring is None:
             ring = self._local.ring = _ForwardSites()
+        if number == ring.last:
+            return
+        if not torch.is_grad_enabled():
+            site = site.outside_function
         if number == ring.last + 1:
             ring.sites[number % MOST_NODES] = site
-        elif number != ring.last:
-            # Views make nodes too. They bear no NaN, so which line they get does not matter.
+        else:
+            # Views make nodes too. To note each one's own line would cost too much.
             for skipped in range(max(ring.last + 1, number - MOST_NODES), number + 1):
                 ring.sites[skipped % MOST_NODES] = site if number - skipped < 64 else None
         ring.last = number
         self._latest = ring
+
+    def note_next_node(self, site: Site) -> None:
+        """The op that was just noted is about to make one more node."""
+        ring = self._local.ring
+        ring.last += 1
+        ring.sites[ring.last % MOST_NODES] = site
 
     def _forward_of(self, node: Any) -> Site | None:
         # On an accelerator, backward runs in a thread that has made no node itself.

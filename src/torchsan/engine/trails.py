@@ -114,7 +114,8 @@ class Trails:
                 inputs = [_at(each, source, values, position) for each, source in gathered]
         event = self._event(plan, bound)(inputs, result, position, count)
         if plan.name in ARRIVALS:
-            event = dataclasses.replace(event, is_literal=_is_literal(values, result))
+            is_literal = _is_literal(values, result, self._monitor.batches.pinned is not None)
+            event = dataclasses.replace(event, is_literal=is_literal)
         self._keep(values, self._trail(event, bound))
 
     def _keep(self, values: Tensor, trail: Trail) -> None:
@@ -258,8 +259,10 @@ def _at(each: Input, source: Tensor | None, values: Tensor, position: tuple[int,
     return each._replace(operand=operand, is_bad=not math.isfinite(value))
 
 
-def _is_literal(values: Tensor, result: Operand) -> bool:
+def _is_literal(values: Tensor, result: Operand, is_loading: bool) -> bool:
     """Whether an Inf from outside looks typed in: a few numbers, or a mask of 0 and -inf."""
-    is_short = values.dim() < 2 and values.numel() <= LITERAL_SIZE
+    # A storage that cannot be resized is borrowed, as from NumPy.
+    is_data = is_loading or not values.untyped_storage().resizable()
+    is_short = values.dim() < 2 and values.numel() <= LITERAL_SIZE and not is_data
     is_mask = result.holds == {NEG_INF} and result.high in (0, -math.inf)
     return NAN not in result.holds and (is_short or is_mask)
