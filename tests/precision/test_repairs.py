@@ -136,6 +136,7 @@ def test_the_example_fails_and_is_repaired(tmp_path):
     failed = cli(tmp_path, "run", example)
     assert failed.status == 66
     assert "error[vanishing-eps]" in failed.stderr
+    assert "module: LayerNorm" in failed.stderr
     fixed = cli(tmp_path, "run", "--fix", example)
     assert (fixed.status, "nan" in fixed.stdout) == (0, False)
     assert "note[vanishing-eps]" in fixed.stderr

@@ -91,9 +91,8 @@ def vanishing_eps(eps: float, dtype: torch.dtype, *, in_optimizer: bool) -> Faul
         )
     else:
         hint = _SQUARES
-    return Fault(
-        "vanishing-eps", message, hint, details={"dtype": name, "value": eps, "limit": limit}
-    )
+    details = {"dtype": name, "value": eps, "limit": limit}
+    return Fault("vanishing-eps", message, hint, f"{eps:.12g} is {edge or 0} here", details)
 
 
 def overflow(op: str, value: float | None, dtype: torch.dtype) -> Fault:

@@ -60,6 +60,7 @@ class Births:
         loss = loss or _typed_in(birth.parent)
         if loss is None:
             return
+        _ = loss.site.module  # The modules may be gone by the time that it is reported.
         birth.fault = loss.fault
         place, blamed = birth.hop.site.location, loss.site.location
         if place and blamed and (place.file, place.line) != (blamed.file, blamed.line):

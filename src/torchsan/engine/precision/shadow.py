@@ -30,6 +30,8 @@ HAS_NO_ONE_ANSWER = frozenset(
         "_linalg_eigh",
         "linalg_eig",
         "linalg_qr",
+        "linalg_pinv",
+        "linalg_lstsq",
         "linalg_lu",
         "linalg_lu_factor_ex",
         "_linalg_det",
