@@ -2,14 +2,14 @@
 
 import runpy
 
+import dgl
 import pytest
 import torch
+import torch_geometric.data as pyg
 from support import ROOT
+from torch_geometric.nn import GINEConv, SimpleConv
 
 import torchsan
-
-dgl = pytest.importorskip("dgl")
-pyg = pytest.importorskip("torch_geometric.data")
 
 
 def ids(*values):
@@ -29,9 +29,16 @@ def batch(**attributes):
     return pyg.Batch.from_data_list([pyg.Data(**attributes), pyg.Data(**attributes)])
 
 
+def stale_features():
+    graph = pyg.Data(num_nodes=3, edge_index=torch.ones(2, 8).long(), edge_attr=torch.ones(4, 3))
+    GINEConv(torch.nn.Linear(3, 3))(torch.ones(3, 3), graph.edge_index, graph.edge_attr)
+
+
 def unshifted():
-    graphs = batch(x=torch.randn(4, 2), edge_index=ids([0, 1], [1, 2]), contacts=ids(0, 3))
-    return graphs.x[graphs.contacts]
+    graphs = batch(
+        x=torch.randn(4, 2), edge_index=ids([0, 1], [1, 2]), contacts=ids([0, 3], [1, 2])
+    )
+    return SimpleConv()(graphs.x, graphs.contacts.t())
 
 
 def cut_in_two():
@@ -50,10 +57,8 @@ FAULTS = {
         lambda: batch(x=torch.ones(5, 1), edge_index=torch.ones(40, 2).long()),
         "size '2' in the first dimension",
     ),
-    "stale features": (
-        lambda: batch(num_nodes=3, edge_index=torch.ones(2, 8).long(), edge_attr=torch.ones(4, 3)),
-        "1 rows for 2 edges",
-    ),
+    "stale features": (stale_features, "1 rows for 2 edges"),
+    "unshifted": (unshifted, "should be 3, but is 1"),
     "negative id": (lambda: dgl.graph((ids(0, -1, 2), ids(1, 2, 0))), "DGL accepted"),
     "int32 ids": (
         lambda: dgl.graph((ids(0, 2**32 + 1), ids(1, 0)), idtype=torch.int32),
@@ -80,7 +85,7 @@ def test_each_kind_of_fault_shows_without_torchsan(reproduce, fault):
 
 
 def test_names_of_types_stay_text(reproduce):
-    name = "'] = exit(3) #\n{x}\"\"\""
+    name = '\'] = exit(3) #\n{x}"""'
 
     def build():
         graph = pyg.HeteroData()

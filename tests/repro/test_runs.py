@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import error_of
 from torch import nn
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torchsan
 from torchsan.repro.offer import as_comment
@@ -64,6 +65,17 @@ def test_a_nan_from_a_worker_is_shown_at_its_birth(tmp_path):
 
     finding = error_of(train, repro=tmp_path)
     assert "result = torch.sqrt(x)" in finding.details["repro"]["source"]
+
+
+def test_distilgpt2s_pad_token_fault_takes_a_dozen_lines(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})
+    batch = tokenizer(["Rain.", "The ferry leaves at noon."], padding=True, return_tensors="pt")
+    source = error_of(lambda: model(**batch), repro=tmp_path).details["repro"]["source"]
+    assert "indices = torch.tensor([[50257]])" in source
+    assert len(source.splitlines()) < 30
+    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 10_000
 
 
 def test_a_folder_that_cannot_be_made_costs_only_the_reproducer(tmp_path):

@@ -179,6 +179,33 @@ def test_the_accelerator_path_gives_a_script_too(reproduce, monkeypatch, program
     assert built.failure()
 
 
+def by_hand_layer_norm():
+    x = torch.zeros(4, 16, dtype=torch.float16, requires_grad=True)
+    centred = x - x.mean(-1, keepdim=True)
+    (centred / (centred.square().mean(-1, keepdim=True) + 1e-12).sqrt()).sum().backward()
+
+
+def test_a_lost_eps_comes_with_the_steps_to_its_nan(reproduce):
+    built = reproduce(by_hand_layer_norm)
+    assert "step1 = x + 1e-12\nstep2 = torch.sqrt(step1)\nresult = x2 / step2\n" in built.source
+    assert str(built.failure()).startswith("the result holds nan")
+
+
+def test_a_constant_that_does_not_fit_is_refused_again(reproduce):
+    built = reproduce(lambda: torch.randn(4, 9).half().masked_fill(torch.rand(4, 9) > 0.5, -1e9))
+    assert built.source.endswith("torch.masked_fill(x, mask, -1000000000.0)\n")
+    assert "without overflow" in str(built.failure())
+
+
+def test_an_integer_that_wraps_is_compared_with_64_bits(reproduce):
+    def count():
+        cells = torch.tensor([1, 2, 13], dtype=torch.int8) * 10
+        torch.zeros(200).index_add_(0, cells.long(), torch.ones(3))
+
+    built = reproduce(count)
+    assert str(built.failure()) == "the result is [-126], and in 64 bits [130]"
+
+
 KERNELS = {
     "torch.linalg.inv(matrix)": lambda: torch.linalg.inv(torch.randn(3, 3).half()),
     "torch.fft.rfft(x)": lambda: torch.fft.rfft(torch.randn(4, 16).bfloat16()),

@@ -159,7 +159,7 @@ def _bears(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
 
 
 def _strays(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
-    """The result differs from that of the same call in 64 bits: the plainest difference first."""
+    """The result differs from that of the same call in 64 bits, by more than rounding."""
 
     def widened(value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -172,16 +172,14 @@ def _strays(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     if arguments.call.earlier is not None:
         return
     pairs = list(zip(arguments.spelled(), arguments.spelled(widened), strict=True))
-    told = 'f"the result is {result.tolist()}, and in 64 bits {exact.tolist()}"'
-    for close in (
-        "torch.allclose(result.double(), exact.double(), rtol=0.05, atol=0)",
-        "torch.equal(result.double(), exact.double())",
-    ):
-        check = ["assert " + close + ", (", "    " + told, ")"]
-        yield [
-            arguments.program([f"exact = {wide}", f"result = {call}"], check)
-            for call, wide in pairs
-        ]
+    check = [
+        "assert torch.allclose(result.double(), exact.double(), rtol=0.05, atol=0), (",
+        '    f"the result is {result.tolist()}, and in 64 bits {exact.tolist()}"',
+        ")",
+    ]
+    yield [
+        arguments.program([f"exact = {wide}", f"result = {call}"], check) for call, wide in pairs
+    ]
 
 
 def _backward(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:

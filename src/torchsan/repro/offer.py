@@ -113,7 +113,6 @@ def _near(path: Path) -> Path:
 
 def _holdings(held: Mapping[str, int], names: list[str]) -> str:
     parts = [f"{counted(count, 'value')} of `{name}`" for name, count in held.items() if count]
-    if not parts:
-        return "it holds sizes and the message above, and no other data of yours"
-    where = f" (see {names[0]} too)" if names else ""
-    return f"of your data it holds {', '.join(parts)}{where}, sizes and the message above"
+    where = f" (some in {names[0]})" if names else ""
+    values = ", ".join(parts) or "no values"
+    return f"of your data it holds {values}{where}, besides sizes, constants and this message"
