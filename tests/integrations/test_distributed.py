@@ -6,6 +6,7 @@ from support import mark
 levels = pytest.mark.parametrize("level", ["full", "watch"])
 wrappers = pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 sizes = pytest.mark.parametrize("ranks", [2, 4])
+STEPS = 6
 BAD_STEP = 2
 
 
@@ -45,6 +46,7 @@ def test_a_healthy_job_ends_with_the_same_weights(launch, job, wrapper, ranks):
         assert (checked.status, checked.stdout, checked.findings) == (0, plain.stdout, [])
         assert checked.report["checked"]["rank"] == ranks
         assert checked.report["unseen"] == []
+        assert [rank["reductions"] for rank in job.ranks()] == [[5] * STEPS] * ranks
         assert [rank["weights"] for rank in job.ranks()] == weights
 
 
@@ -86,3 +88,34 @@ def test_keep_going_gives_no_finding_on_the_ranks_that_a_nan_spread_to(launch, w
 def test_a_code_that_is_ignored_stops_no_rank(launch):
     outcome = launch("torchsan run --ignore infinite-gradient train.py --fault backward")
     assert (outcome.status, outcome.alarms) == (0, [])
+
+
+@levels
+@pytest.mark.parametrize(
+    ("quirk", "fault"),
+    [("compressed", "backward"), ("deferred", "backward"), ("deferred", "index")],
+)
+def test_a_fault_on_a_less_usual_path(launch, job, level, quirk, fault):
+    outcome = launch(f"torchsan run --level {level} train.py --quirk {quirk} --fault {fault}")
+    assert_stopped_at(fault, outcome, job, 2)
+
+
+def test_a_compiled_model_is_replayed_on_every_rank(launch, job):
+    outcome = launch("torchsan run --level watch train.py --quirk compiled --fault backward")
+    assert_stopped_at("backward", outcome, job, 2)
+
+
+@levels
+@wrappers
+def test_a_step_that_the_scaler_skips_is_no_fault(launch, job, level, wrapper):
+    outcome = launch(f"torchsan run --level {level} train.py --wrapper {wrapper} --quirk scaler")
+    assert (outcome.status, outcome.findings, outcome.report["unseen"]) == (0, [], [])
+    weights = job.ranks()[0]["weights"]
+    assert weights[0] == weights[1] != weights[-1]
+
+
+def test_a_sum_that_overflows_in_the_collective_is_one_finding(launch, job):
+    outcome = launch("torchsan run train.py --wrapper manual --quirk huge")
+    [finding] = outcome.findings
+    assert (outcome.status, "came out of a collective" in finding["message"]) == (66, True)
+    assert [len(set(rank["weights"])) for rank in job.ranks()] == [1, 1]

@@ -102,7 +102,7 @@ def _leave(item: pytest.Item, ending: BaseException | None) -> None:
     from torchsan.render import terminal
 
     try:
-        run.__exit__(type(ending), ending, ending and ending.__traceback__)
+        run.__exit__(type(ending), ending, ending.__traceback__ if ending else None)
     finally:
         alarms = [finding for finding in run.findings if finding.severity != "note"]
         item.stash[_ALARMS] = [(str(f.cause), terminal.finding_text(f).plain) for f in alarms]

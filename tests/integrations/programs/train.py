@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -76,6 +77,18 @@ def log_scores(rank):
         print((torch.stack(gathered) * 2).exp().nanmean().item(), (best / 2).item())
 
 
+def count_reductions():
+    """Lists the size of each all-reduce that goes past the program's own process group."""
+    sizes, reduce = [], dist.ProcessGroupGloo.allreduce
+
+    def counted(group, values, *args):
+        sizes.append(values.numel())
+        return reduce(group, values, *args)
+
+    dist.ProcessGroupGloo.allreduce = counted
+    return sizes
+
+
 def train(rank, options):
     store = f"file://{Path('store').absolute()}" if "MASTER_PORT" not in os.environ else None
     dist.init_process_group("gloo", store, rank=rank, world_size=options.ranks)
@@ -85,14 +98,23 @@ def train(rank, options):
     model = wrap(plain, options.wrapper)
     shards = list(plain.parameters())
     optimizer = torch.optim.Adam(shards, lr=0.01)
+    # It starts so high that the first step overflows.
+    scaler = torch.amp.GradScaler("cpu", 2.0**127, 2.0, 2.0**-40, enabled=options.quirk == "scaler")
+    if options.quirk == "compressed":
+        model.register_comm_hook(None, fp16_compress_hook)
+    elif options.quirk == "compiled":
+        model = torch.compile(model, backend="aot_eager")
     weights = [digest(shards)]
     state = Path(f"rank{rank}.json")
     state.write_text(json.dumps({"pid": os.getpid()}))
+    reductions = count_reductions()
     try:
         with model.join() if options.quirk == "join" else contextlib.nullcontext():
             for batch in batches(options, rank):
                 optimizer.zero_grad()
-                model(*batch).square().mean().backward()
+                scaler.scale(model(*batch).square().sum().mul(10)).backward()
+                if options.quirk == "huge":
+                    shards[0].grad.fill_(3e38)
                 if options.wrapper == "manual":
                     for parameter in shards:
                         dist.all_reduce(parameter.grad)
@@ -100,11 +122,14 @@ def train(rank, options):
                 if options.quirk == "scores":
                     log_scores(rank)
                 if options.quirk != "one-steps" or rank == 0:
-                    optimizer.step()
+                    scaler.step(optimizer)
+                    scaler.update()
                 weights.append(digest(shards))
     finally:
         weights.append(digest(shards))
-        state.write_text(json.dumps({"pid": os.getpid(), "weights": weights}))
+        state.write_text(
+            json.dumps({"pid": os.getpid(), "weights": weights, "reductions": reductions})
+        )
         dist.destroy_process_group()
 
 
@@ -118,6 +143,10 @@ def main():
     parser.add_argument("--bad-step", type=int, default=2)
     parser.add_argument("--start", default="fork")
     options = parser.parse_args()
+    if options.quirk == "deferred":  # The path that an accelerator takes.
+        from torchsan.engine.flags import Flags
+
+        Flags.defer_on_cpu = True
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     if "RANK" in os.environ:
         train(int(os.environ["RANK"]), options)

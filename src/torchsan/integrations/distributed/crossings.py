@@ -45,7 +45,8 @@ class Crossings:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._sent: deque[Cell] = deque(maxlen=MOST_SENT)
-        self._any_crossed = False
+        self._latest: Plan | None = None
+        """The last collective since the last update."""
 
     def sent(self) -> Iterable[Trail]:
         """The accidents that left this rank since the last update. Its own shard may be fine."""
@@ -54,6 +55,7 @@ class Crossings:
 
     def forget(self) -> None:
         self._sent.clear()
+        self._latest = None
 
     def around(self, op: Any, kernel: Kernel) -> Kernel:
         if op is torch.ops.aten.copy_.default:
@@ -71,17 +73,23 @@ class Crossings:
         return followed
 
     def _copy(self, kernel: Kernel, target: Tensor, source: Any, *args: Any, **kwargs: Any) -> Any:
-        """gloo finishes some collectives by copying from a buffer that no op was seen to make."""
-        if self._any_crossed and type(source) is Tensor:
-            monitor = self._monitor
+        """Some collectives end with a copy from a buffer that was filled in a thread of gloo's."""
+        monitor = self._monitor
+        if self._latest is not None and type(source) is Tensor:
             with monitor.checking():
-                arrival = monitor.trails.cell(target)
-                if isinstance(arrival, _Arrival) and monitor.origins.makers(source) is UNKNOWN:
+                makers, arrival = monitor.origins.makers(source), monitor.trails.cell(target)
+                if isinstance(arrival, _Arrival) and makers is UNKNOWN:
                     self._arrives(source, arrival.plan, arrival.own)
+                elif (
+                    makers[0].is_allocation
+                    and monitor.phase() == "backward"
+                    and _says_nothing(monitor.trails.cell(source))
+                ):
+                    self._arrives(source, self._latest, [])  # DDP's bucket, after a comm hook.
         return kernel(target, source, *args, **kwargs)
 
     def _crossed(self, plan: Plan, bound: dict[str, Any], result: Any) -> None:
-        monitor, self._any_crossed = self._monitor, True
+        monitor, self._latest = self._monitor, plan
         inputs = {name: each for name, each in bound.items() if not name.startswith("out")}
         outputs = [each for name, each in bound.items() if name not in inputs]
         cells = map(monitor.trails.cell, () if plan.name in ONLY_RECEIVE else tensors_in(inputs))
@@ -128,6 +136,11 @@ class _Arrival(Cell):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cell, ()
+
+
+def _says_nothing(cell: Cell | None) -> bool:
+    """Whether there is no cell, or only that of an earlier arrival that was found finite."""
+    return cell is None or (isinstance(cell, _Arrival) and vars(cell).get("trail", ...) is None)
 
 
 def was_received(trail: Trail) -> bool:
