@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -11,6 +12,21 @@ from torchsan.engine.ledger import Ledger
 from torchsan.engine.spool import Rank, Spool
 from torchsan.findings import Report
 from torchsan.render import formats
+
+RANK_VARIABLES = [
+    ("RANK", "WORLD_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+]
+
+
+def rank_by_scheduler() -> list[Rank]:
+    """This process, if it is a rank that ends before it has joined the others."""
+    for names in RANK_VARIABLES:
+        number, world_size = (os.environ.get(name, "") for name in names)
+        if number.isdecimal() and world_size.isdecimal() and int(world_size) > 1:
+            return [Rank(int(number), int(world_size), os.getpid())]
+    return []
 
 
 def write_share(report: Report, path: Path, ranks: Collection[Rank], started: float) -> None:

@@ -17,7 +17,7 @@ from types import FrameType
 from torchsan import repro
 from torchsan._features import equip
 from torchsan._offspring import Offspring
-from torchsan._shared_report import with_ranks, write_share
+from torchsan._shared_report import rank_by_scheduler, with_ranks, write_share
 from torchsan.engine import children, places
 from torchsan.engine.children import EXIT_ON_FINDING
 from torchsan.engine.ledger import sanitizer_errors
@@ -122,7 +122,7 @@ class WholeProgram:
 
     def _close_root(self, show_aftermath: Printer | None) -> int | None:
         session = self.session
-        ranks = self._offspring.finish(crashed=not isinstance(self.ending, SystemExit | None))
+        ranks = self._offspring.finish(crashed=self._crashed()) or rank_by_scheduler()
         session.close(self.ending)
         report = session.report()
         if show_aftermath and not report.failed:
@@ -138,9 +138,14 @@ class WholeProgram:
         terminal.show(terminal.closing_line(with_ranks(report, ranks)))
         return status
 
+    def _crashed(self) -> bool:
+        ending = self.ending
+        return bool(ending.code) if isinstance(ending, SystemExit) else ending is not None
+
     def _terminated(self, number: int, frame: FrameType | None) -> None:
         # A framework that has set a handler of its own may call this one too, and wants to live.
         if signal.getsignal(number) == self._terminated:
             signal.signal(number, signal.SIG_DFL)
+            self.ending = self.ending or SystemExit(128 + number)
             self.close()
             signal.raise_signal(number)

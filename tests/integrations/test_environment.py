@@ -81,3 +81,16 @@ def test_ranks_under_a_scheduler_stop_together_and_share_one_report(job):
     assert job.report()["checked"]["rank"] == 2
     assert finding["code"] in (job.folder / "report.md").read_text()
     assert list(job.folder.glob(".report*")) == []
+
+
+def test_ranks_that_fail_before_they_meet_share_one_report(job):
+    (job.folder / "early.py").write_text(
+        "import os, pathlib, time, torch\n"
+        "pathlib.Path(os.environ['RANK']).touch()\n"
+        "while not (os.path.exists('0') and os.path.exists('1')): time.sleep(0.05)\n"
+        "if os.environ['RANK'] == '0': torch.zeros(3)[torch.tensor([5])]  # first\n"
+        "torch.zeros(3)[torch.tensor([7])]  # second\n"
+    )
+    for rank in [start(job.folder, "early.py", RANK=rank, WORLD_SIZE="2") for rank in "01"]:
+        rank.communicate(timeout=300)
+    assert {mark(each["location"]) for each in job.report()["findings"]} == {"first", "second"}

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 SUITE = """
-import sys
+import unittest
 import pytest
 import torch
 from torch import nn
@@ -58,6 +58,10 @@ def test_keeps_going():
 def test_bad_marker():
     pass
 
+class Legacy(unittest.TestCase):
+    def test_method(self):
+        torch.zeros(1, requires_grad=True).log().sum().backward()
+
 def test_fixture(torchsan_run):
     with pytest.raises(IndexError):
         lookup(torch.tensor([5]))
@@ -79,10 +83,12 @@ def failed(done):
 @pytest.mark.parametrize("workers", ["0", "2"])
 def test_a_finding_fails_its_own_test_and_is_summed_up_once(tmp_path, workers):
     done = run_pytest(tmp_path, SUITE, "-n", workers, "--torchsan", "test_suite.py")
-    assert failed(done) == ALWAYS_FAIL | {"test_nan", "test_nan_that_is_only_read"}
+    assert failed(done) == ALWAYS_FAIL | {"Legacy", "test_nan", "test_nan_that_is_only_read"}
     summary = done.stdout.partition("= torchsan =")[2].partition("short test summary")[0]
     assert summary.count("error[index-out-of-range]") == 1
     assert "test_bad_index[0] and 2 more" in summary
+    assert "Legacy::test_method" in summary
+    assert "engine/monitor.py" not in done.stdout
     assert "# culprit" in summary
     assert "# origin" in summary
     assert "no-such-code" in done.stdout

@@ -12,6 +12,7 @@ import torchsan
 
 if TYPE_CHECKING:
     from torchsan._guard import guard
+    from torchsan.findings import Finding
 
 FIXTURE = "torchsan_run"
 OPTIONS = {
@@ -22,7 +23,7 @@ OPTIONS = {
 """Three flags, as an optional value would swallow the path in `pytest --torchsan tests`."""
 
 _GUARD = pytest.StashKey["guard"]()
-_ALARMS = pytest.StashKey[list[tuple[str, str]]]()
+_ALARMS = pytest.StashKey[list["Finding"]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -99,15 +100,33 @@ def _leave(item: pytest.Item, ending: BaseException | None) -> None:
     if (run := item.stash.get(_GUARD, None)) is None:
         return
     del item.stash[_GUARD]
-    from torchsan.render import terminal
-
     try:
         run.__exit__(type(ending), ending, ending.__traceback__ if ending else None)
     finally:
         alarms = [finding for finding in run.findings if finding.severity != "note"]
-        item.stash[_ALARMS] = [(str(f.cause), terminal.finding_text(f).plain) for f in alarms]
+        item.stash[_ALARMS] = alarms
     if ending is None and (errors := [each for each in alarms if each.severity == "error"]):
-        pytest.fail(terminal.finding_text(errors[0]).plain, pytrace=False)  # Under `keep_going`.
+        pytest.fail(_text(errors[0]), pytrace=False)  # Under `keep_going`.
+
+
+def _text(finding: Finding) -> str:
+    from torchsan.render import terminal
+
+    return terminal.finding_text(finding).plain
+
+
+@pytest.hookimpl(specname="pytest_runtest_makereport")
+def pytest_runtest_makereport_unittest(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """`unittest` catches a test's error before the guard sees it, and hands it over only now."""
+    if _ALARMS not in item.stash or call.excinfo is None:
+        return
+    from torchsan.engine import ledger, places
+
+    for error in ledger.sanitizer_errors(call.excinfo.value):
+        if error.finding.cause not in {finding.cause for finding in item.stash[_ALARMS]}:
+            item.stash[_ALARMS].append(error.finding)
+            shown = call.excinfo.value.with_traceback(places.without_own_frames(call.excinfo.tb))
+            call.excinfo = pytest.ExceptionInfo.from_exception(shown)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -117,7 +136,8 @@ def pytest_runtest_makereport(
     report = yield
     if alarms := item.stash.get(_ALARMS, None):
         del item.stash[_ALARMS]
-        vars(report)["torchsan"] = alarms  # Plain data, which xdist can send.
+        # Plain data, which xdist can send.
+        vars(report)["torchsan"] = [(str(finding.cause), _text(finding)) for finding in alarms]
     return report
 
 
