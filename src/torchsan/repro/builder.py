@@ -8,13 +8,14 @@ from __future__ import annotations
 import functools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torchsan.findings import Finding, Report
 from torchsan.repro import folder
 from torchsan.repro.case import Case
-from torchsan.repro.drafts import drafts
+from torchsan.repro.drafts import Draft, drafts
 from torchsan.repro.program import Program
 from torchsan.repro.shrink import shrink
 from torchsan.repro.spool import NoReproducer
@@ -30,10 +31,20 @@ def build(case: Case, finding: Finding) -> tuple[Program, Outcome]:
         for draft in drafts(case, finding):
             outcome = judge.outcome(draft[-1])
             if _shows_a_fault(draft[-1], outcome):
-                program = next((p for p in draft if judge.agrees(p, outcome)), draft[-1])
                 same_fault = functools.partial(judge.agrees, wanted=outcome)
-                return shrink(program, same_fault, SECONDS_TO_SHRINK), outcome
+                return _smallest(draft, same_fault), outcome
     raise NoReproducer("no script of a few lines was found that shows this fault safely")
+
+
+def _smallest(draft: Draft, same_fault: Callable[[Program], bool]) -> Program:
+    """Shrink before and after choosing a spelling, as each may tie sizes that the other frees."""
+    exact = shrink(draft[-1], same_fault, SECONDS_TO_SHRINK / 2)
+    respelled = (
+        each.having(**{name: exact.inputs[name] for name in each.inputs.keys() & exact.inputs})
+        for each in draft[:-1]
+    )
+    natural = next(filter(same_fault, respelled), None)
+    return shrink(natural, same_fault, SECONDS_TO_SHRINK / 2) if natural else exact
 
 
 def _shows_a_fault(program: Program, outcome: Outcome) -> bool:

@@ -10,15 +10,15 @@ from torchsan.findings import Finding
 from torchsan.repro.case import KeptGraph
 from torchsan.repro.program import Input, Program
 
-Draft = Callable[[KeptGraph, Finding], Iterator[Program]]
+Builder = Callable[[KeptGraph, Finding], Iterator[Program]]
 
 _DATA = "from torch_geometric.data import Data"
 _DGL = "import dgl"
 
 
 def programs(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
-    if draft := _BY_CODE.get((graph.library, finding.code)):
-        yield from draft(graph, finding)
+    if build := _BY_CODE.get((graph.library, finding.code)):
+        yield from build(graph, finding)
 
 
 def _ends(graph: KeptGraph) -> dict[str, Input]:
@@ -164,7 +164,7 @@ def _dgl_no_neighbours(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
     yield Program({}, body, imports=(_DGL, "from dgl.nn import GraphConv"))
 
 
-_BY_CODE: dict[tuple[str, str], Draft] = {
+_BY_CODE: dict[tuple[str, str], Builder] = {
     ("pyg", "edge-out-of-range"): _pyg_range,
     ("dgl", "edge-out-of-range"): _dgl_range,
     ("sparse", "edge-out-of-range"): _sparse_range,

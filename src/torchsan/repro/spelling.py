@@ -37,7 +37,8 @@ _FORMS = {
         'F.embedding_bag({indices}, {weight}, {offsets}, mode="max")',
         "F.embedding_bag({indices}, {weight}, {offsets}, include_last_offset=True)",
     ],
-    "max_unpool2d": ["F.max_unpool2d({self}, {indices}, 2, output_size={output_size})"],
+    "max_unpool2d": ["F.max_unpool2d({self}, {indices}, kernel_size={output_size})"],
+    "max_unpool3d": ["F.max_unpool3d({self}, {indices}, kernel_size={output_size})"],
     "nll_loss_forward nll_loss2d_forward": [
         "F.nll_loss({self}, {target})",
         f"F.nll_loss({_CLASS_LOSS})",
