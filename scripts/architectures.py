@@ -45,7 +45,7 @@ TINY = _settings(
         "rotary_dim state_size": 8,
         "image_size": 32,
         "patch_size": 8,
-        "pad_token_id decoder_start_token_id": 0,
+        "pad_token_id": 0,
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
@@ -115,6 +115,7 @@ def transformer(name, task, make_batch):
     kind = transformers.CONFIG_MAPPING[name]
     tiny = {key: value for key, value in TINY.items() if key in kind.__dataclass_fields__}
     config = kind(**tiny | SPECIAL.get(name, {}))
+    config.decoder_start_token_id = 0
     model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
     inputs, labels = make_batch(config)
 

@@ -37,7 +37,7 @@ FINITE_OPERANDS = (3e38, -1.0, 0.0, 1e-45)
 """One of these in every float operand makes most arithmetic overflow, or leave its domain."""
 COMPUTES_NOTHING = re.compile(
     r"copy|clone|view|empty|zero|ones|full|fill|fresh|scalar|arange|^cat$|stack|where|pad|^index$"
-    r"|select|gather|^embedding$|^scatter$|put|repeat|flip|roll|^tri[lu]$|sort|topk|^set$"
+    r"|select|slice|gather|^embedding$|^scatter$|put|repeat|flip|roll|^tri[lu]$|sort|topk|^set$"
 )
 """These write constants or move values, so no NaN is born in them."""
 
@@ -164,9 +164,22 @@ def bad_kernel(op, args, kwargs, chance, undo):
     first = _floats(result)[0]
     first[tuple(map(chance.randrange, first.shape))] = math.nan
 
-    def kernel(*args, **kwargs):
+    sound, calls = torch.library.get_kernel(op, "CPU"), itertools.count()
+
+    def kernel(keys, *args, **kwargs):
+        if next(calls):
+            return sound.call_boxed(keys, *args, **kwargs)
         return args[0].copy_(result) if op._schema.is_mutable else result
 
     library = undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
-    library.impl(op, kernel, "CPU", allow_override=True)
+    library.impl(op, kernel, "CPU", with_keyset=True, allow_override=True)
     return args
+
+
+def reaches_sink(plain):
+    """Kept out of the files on the program's stack: one that tests for NaN is judged gently."""
+    if isinstance(plain, Exception):
+        return True
+    model, (loss,) = plain
+    gradients = [each.grad for each in model.parameters() if each.grad is not None]
+    return not (math.isfinite(loss) and all(each.isfinite().all() for each in gradients))

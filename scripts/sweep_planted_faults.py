@@ -6,7 +6,6 @@ line on the way to the op. The exit status is 1 if fewer than 98% are right.
 """
 
 import functools
-import math
 import random
 import sys
 
@@ -34,9 +33,8 @@ def survey(example):
     return [spot for spot in mode.spots if spot.lines]
 
 
-def plant(example, spots, number):
+def plant(example, spots, number, fault, phase):
     """The spot of fault `number`, a program with that fault, and what it gives without torchsan."""
-    fault, phase = KINDS[number % len(KINDS)]
     chance = random.Random(number)
     suits = (s for s in spots if (s.takes_ids if fault is planting.bad_id else s.computes))
     for spot in sorted((s for s in suits if s.phase == phase), key=lambda _: chance.random()):
@@ -47,14 +45,6 @@ def plant(example, spots, number):
     raise planting.NotPlanted(f"{fault.__name__} fits no op")
 
 
-def reaches_sink(plain):
-    if isinstance(plain, Exception):
-        return True
-    model, (loss,) = plain
-    gradients = [each.grad for each in model.parameters() if each.grad is not None]
-    return not (math.isfinite(loss) and all(each.isfinite().all() for each in gradients))
-
-
 def blame(finding):
     lines = planting.way_to_op((place.file, place.line) for place in reversed(finding.stack))
     return finding.op, finding.phase, (finding.location.file, finding.location.line), lines
@@ -63,16 +53,19 @@ def blame(finding):
 def sweep(name, numbers):
     example, result = architectures.build(name), Result()
     spots = survey(example)
+    # A speech model takes no ids.
+    kinds = KINDS if any(spot.takes_ids for spot in spots) else KINDS[1:]
     for number in numbers:
-        spot, program, plain = plant(example, spots, number)
+        fault, phase = kinds[number % len(kinds)]
+        spot, program, plain = plant(example, spots, number, fault, phase)
         _, findings, bugs = guarded(program, "full")
         error = next((each for each in findings if each.severity == "error"), None)
-        if reaches_sink(plain):
+        if planting.reaches_sink(plain):
             wanted = spot.op, spot.phase, spot.lines[-1], spot.lines
             verdict = RIGHT if error and not bugs and blame(error) == wanted else WRONG
         else:
             verdict = "reach no sink" + ", yet give an error" * bool(error)
-        kind = f"{KINDS[number % len(KINDS)][0].__name__}, {spot.phase}"
+        kind = f"{fault.__name__}, {phase}"
         result.counts.update([verdict, f"{verdict}: {kind}"])
         if verdict == WRONG:
             got = error and (error.code, error.op, error.phase, blame(error)[3][:1])

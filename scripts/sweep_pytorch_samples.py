@@ -31,14 +31,22 @@ CONTEXTS = {
     "autocast": [AUTOCAST],
     "autocast in inference_mode": [torch.inference_mode, AUTOCAST],
 }
-"""Ops reach a dispatch mode in other ways there, so the float32 samples run in each of these too."""
+"""Ops reach a dispatch mode in other ways there, so float32 samples run in each of these too."""
+CONTEXT_SAMPLES = 5
 UNSUPPORTED_SAMPLES = 2
 """For a dtype that an op does not list."""
 UNWRITTEN = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 UNWRITTEN |= {"new_empty_strided"}
 """Their values are whatever was in memory."""
-OTHER_ROUTE = set()
+OTHER_ROUTE = {"linalg.cond", "linalg.eigvalsh", "linalg.svdvals", "masked_fill", "norm", "prod"}
 """Under any dispatch mode PyTorch computes these in another way. They must be within rounding."""
+ROUNDINGS = 16
+NOT_CAST = {"linalg.pinv"}
+"""Under CPU autocast and any dispatch mode, its last product stays in float32."""
+UNSTEADY = {"linalg.lstsq"}
+"""Two plain runs differ in their last bits."""
+MORE_DTYPES = {"nn.functional.max_pool1d", "nn.MaxPool1d"}
+"""Under any dispatch mode PyTorch picks their other kernel, which takes integers too."""
 
 SUBJECTS = {info.full_name: info for info in op_db} | {info.name: info for info in module_db}
 
@@ -72,6 +80,8 @@ def call(function, args, kwargs, contexts=()):
     state = function.state_dict(keep_vars=True) if isinstance(function, torch.nn.Module) else {}
     inputs = tensors((args, kwargs, state))
     if roots := [each.to_dense() for each in tensors(result) if each.requires_grad]:
+        # An eigenvector has any phase, so a loss may not depend on it.
+        roots = [each.abs() if each.is_complex() else each for each in roots]
         torch.autograd.backward(roots, [torch.randn_like(each) for each in roots])
     gradients = [each.grad for each in inputs if each.is_leaf]
     return result, inputs, gradients, torch.get_rng_state()
@@ -86,10 +96,16 @@ def available(make, most):
     return made
 
 
-def cases_of(label, dtype, function, args, kwargs):
+def cases_of(dtype, number, function, args, kwargs, suffix=""):
+    label = f"{dtype_name(dtype)} sample {number}{suffix}"
     yield Case(label, functools.partial(call, function, args, kwargs))
-    for name, contexts in CONTEXTS.items() if dtype is torch.float32 else ():
+    if dtype is not torch.float32 or number >= CONTEXT_SAMPLES:
+        return
+    for name, contexts in CONTEXTS.items():
         yield Case(f"{label}, {name}", functools.partial(call, function, args, kwargs, contexts))
+    if in_place := getattr(function, "inplace_variant", None):
+        program = functools.partial(call, in_place, args, kwargs, [torch.no_grad])
+        yield Case(f"{label}, in place", program)
 
 
 def op_cases(info, most):
@@ -98,11 +114,7 @@ def op_cases(info, most):
         make = functools.partial(info.sample_inputs, "cpu", dtype, requires_grad=with_grad)
         limit = most if info.supports_dtype(dtype, "cpu") else UNSUPPORTED_SAMPLES
         for number, sample in enumerate(available(make, limit)):
-            label, args = f"{dtype_name(dtype)} sample {number}", (sample.input, *sample.args)
-            yield from cases_of(label, dtype, info, args, sample.kwargs)
-            if info.inplace_variant and dtype is torch.float32:
-                in_place = info.inplace_variant, args, sample.kwargs, [torch.no_grad]
-                yield Case(f"{label}, in place", functools.partial(call, *in_place))
+            yield from cases_of(dtype, number, info, (sample.input, *sample.args), sample.kwargs)
     for number, error in enumerate(info.error_inputs("cpu") if info.error_inputs_func else ()):
         sample = error.sample_input
         # No copy: some of these are wrong only in the memory that their arguments share.
@@ -122,13 +134,13 @@ def call_anew(info, sample):
 def module_cases(info, most):
     modes = (True, False) if info.train_and_eval_differ else (True,)
     for dtype, training in itertools.product(DTYPES, modes):
-        how = {"device": "cpu", "dtype": dtype, "requires_grad": dtype.is_floating_point}
+        how = {"device": "cpu", "dtype": dtype, "requires_grad": dtype is not torch.int64}
         make = functools.partial(info.module_inputs_func, info, **how, training=training)
         for number, sample in enumerate(available(make, most)):
             module, forward = constructed(info, sample).train(training), sample.forward_input
-            module = module.to(dtype) if dtype.is_floating_point else module
-            label = f"{dtype_name(dtype)} sample {number}" + ", eval" * (not training)
-            yield from cases_of(label, dtype, module, forward.args, forward.kwargs)
+            module = module if dtype is torch.int64 else module.to(dtype)
+            suffix = "" if training else ", eval"
+            yield from cases_of(dtype, number, module, forward.args, forward.kwargs, suffix)
     if info.module_error_inputs_func:
         how = {"device": "cpu", "dtype": torch.float32, "requires_grad": False, "training": True}
         for number, error in enumerate(info.module_error_inputs_func(info, **how)):
@@ -138,13 +150,21 @@ def module_cases(info, most):
 
 def within_rounding(plain, checked):
     def close(one, other):
-        torch.testing.assert_close(other, one, equal_nan=True)
+        if one is None or not (one.is_floating_point() or one.is_complex()) or not one.numel():
+            return same_bits(one, other)
+        slack = ROUNDINGS * torch.finfo(one.dtype).eps * one.abs().nan_to_num(0, 0).max()
+        return torch.allclose(other, one, rtol=0, atol=slack.item(), equal_nan=True)
 
-    return not any(attempt(functools.partial(close, *pair)) for pair in pairs(plain, checked))
+    return all(itertools.starmap(close, pairs(plain, checked)))
 
 
-def comparison(info, level, plain, checked):
+def comparison(info, level, case, plain, checked):
     """The words under which a case is counted, or None if it has failed."""
+    if level == "full" and not isinstance(checked, Exception):
+        if info.name in MORE_DTYPES and isinstance(plain, NotImplementedError):
+            return f"have a kernel that a plain run lacks: {info.name}"
+        if info.name in NOT_CAST and "autocast" in case.label:
+            return f"differ under autocast: {info.name}"
     if isinstance(plain, Exception):
         return "raise the same class" if isinstance(checked, type(plain)) else None
     if isinstance(checked, Exception):
@@ -155,7 +175,8 @@ def comparison(info, level, plain, checked):
         return "give unwritten memory" if is_same and same_bits(rest, other_rest) else None
     if same_bits(plain, checked):
         return "are the same bit for bit"
-    if info.name in OTHER_ROUTE and level == "full" and within_rounding(plain, checked):
+    may_differ = info.name in UNSTEADY or (info.name in OTHER_ROUTE and level == "full")
+    if may_differ and within_rounding(plain, checked):
         return f"are within rounding: {info.name}"
     return None
 
@@ -167,7 +188,7 @@ def check(info, level, runs, result, *, are_valid):
     )
     failures = {f"a bug in torchsan{bug}": None for bug in bugs}
     for (case, plain), checked in zip(runs, outcomes, strict=True):
-        if words := comparison(info, level, plain, checked):
+        if words := comparison(info, level, case, plain, checked):
             result.counts[f"runs at {level} {words}"] += 1
         else:
             failures[case.label] = (

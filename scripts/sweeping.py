@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import warnings
 from collections import Counter
@@ -87,6 +88,7 @@ def run(parser, subjects, sweep):
     if unknown := set(options.names) - set(subjects):
         parser.error(f"there is no {min(unknown)!r} in this sweep")
     warnings.simplefilter("ignore")
+    gc.freeze()  # The libraries hold millions of objects, and each collection would visit them.
     total = Result()
     for name in options.names or subjects:
         result = sweep(subjects[name], options)

@@ -33,6 +33,19 @@ def test_the_sum_in_the_backward_pass_of_expand():
     assert (finding.phase, mark(finding.location)) == ("backward", "culprit")
 
 
+def test_gradients_that_overflow_as_they_are_added_up_at_a_slice():
+    weight = nn.Parameter(torch.zeros(3))
+
+    def loss():
+        hidden = weight.clone()
+        left = hidden[:2]  # culprit
+        right = hidden[1:]
+        return ((left + right) * 3e38).sum()
+
+    finding = error_of(lambda: trained([weight], loss))
+    assert (finding.phase, mark(finding.location)) == ("backward", "culprit")
+
+
 def test_the_backward_pass_of_a_librarys_autograd_function():
     from transformers.models.bloom.modeling_bloom import GeLUFunction
 

@@ -6,7 +6,7 @@ Without it `x.conj()` in such a kernel does nothing, and autocast does not reach
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,11 +24,14 @@ def honour_lazy_signs() -> None:
     _set_excluded(_NEGATIVE, False)
 
 
-def under_callers_autocast(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
+def under_callers_autocast(
+    op: Any, callers: Sequence[str], kernel: Callable[..., Any]
+) -> Callable[..., Any]:
     """`kernel`, run with autocast as it would be without a mode."""
-    # An op that autocast has a rule for runs with autocast off.
-    has_rule = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    keys = [key for key in _autocast_keys() if not has_rule(key)]
+    # An op that autocast has a rule for runs with autocast off, and so does all that it calls.
+    names = [op.name(), *(f"aten::{caller}" for caller in callers)]
+    has_rule = _C._dispatch_has_kernel_for_dispatch_key
+    keys = [key for key in _autocast_keys() if not any(has_rule(name, key) for name in names)]
 
     @dispatch.uncompiled
     def run(*args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,8 @@ class _Route:
         if self.decomposes:
             kernel = functools.partial(mode.decompose, op)
         if self.decomposes or plan.autocasts_inside:
-            kernel = reentry.under_callers_autocast(op, kernel)
+            callers = plans.AUTOCAST_INSIDE.get(plan.name, ())
+            kernel = reentry.under_callers_autocast(op, callers, kernel)
         for wrap in () if self.decomposes else monitor.hooks.around_op:
             with monitor.session.contained():
                 kernel = wrap(op, kernel)
@@ -124,9 +125,11 @@ class _Mode(dispatch.BottomMode):
                 raise
         monitor.ops_seen += 1
         if plan.is_idle:
-            if plan.sums_in_backward and args[0].requires_grad and torch.is_grad_enabled():
-                with monitor.session.contained():
+            if plan.is_located_view and torch.is_grad_enabled() and args[0].requires_grad:
+                try:
                     monitor.sites.note_forward(monitor.sites.live())
+                except Exception as error:
+                    monitor.session.bug(error)
             return result
         try:
             with dispatch.without_modes():

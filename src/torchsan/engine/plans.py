@@ -102,11 +102,13 @@ UNDECLARED_WRITES = _table(
 STATISTICS = ("running_mean", "running_var")
 """In training a batch norm only updates these; otherwise it only reads them."""
 
-REPEATING_VIEWS = frozenset(("expand", "unfold", "as_strided"))
-"""Their backward pass adds gradients up, so it can overflow."""
+COMMON_VIEWS = frozenset(("view", "t", "detach", "alias"))
+"""Most views are these, inside `linear` and the like. They get the line of the op that follows."""
 
-AUTOCAST_INSIDE = frozenset(["_trilinear"])
-"""Kernels that call ops for which autocast has a rule."""
+AUTOCAST_INSIDE = _table(
+    {"_trilinear": "bilinear", "linalg_pinv": "pinverse", "_scaled_mm _scaled_mm_v2": ""}
+)
+"""Kernels that call ops for which autocast has a rule, and the ops that may have called them."""
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,8 @@ class Plan:
     """It makes no values: a view, or bookkeeping."""
     is_foreach: bool
     is_pointwise: bool
-    sums_in_backward: bool
+    is_located_view: bool
+    """Its line is noted: gradients are added up at its node, and can overflow there."""
     autocasts_inside: bool
 
     def written_tensors(self, bound: dict[str, Any]) -> list[Tensor]:
@@ -158,7 +161,7 @@ def plan_for(op: Any) -> Plan:
         is_idle=name not in ARRIVALS and (is_view or is_elsewhere or name in IDLE),
         is_foreach=full_name.startswith("_foreach_"),
         is_pointwise=torch.Tag.pointwise in op.tags or full_name.startswith("_foreach_"),
-        sums_in_backward=name in REPEATING_VIEWS,
+        is_located_view=op.is_view and op.namespace == "aten" and name not in COMMON_VIEWS,
         autocasts_inside=name in AUTOCAST_INSIDE or not (op.namespace == "aten" or is_elsewhere),
     )
 

@@ -197,7 +197,7 @@ class Sites:
         if number == ring.last + 1:
             ring.sites[number % MOST_NODES] = site
         else:
-            # Views make nodes too. To note each one's own line would cost too much.
+            # The commonest views make nodes too, and are not noted.
             for skipped in range(max(ring.last + 1, number - MOST_NODES), number + 1):
                 ring.sites[skipped % MOST_NODES] = site if number - skipped < 64 else None
         ring.last = number

@@ -1,0 +1,62 @@
+"""A slice of each sweep in scripts/, and proof that the sweeps can fail."""
+
+import math
+import random
+
+import pytest
+import sweep_architectures
+import sweep_planted_faults
+import sweep_pytorch_samples as samples
+import torch
+from sweeping import same_bits
+
+from torchsan.engine import mode, sites
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+DRAWN = random.Random(0).sample(sorted(samples.SUBJECTS), 30)
+CHECKED = ["gather", "index_put", "multinomial", "nn.functional.nll_loss", "nn.Embedding"]
+ONCE_WRONG = ["fft.hfftn", "linalg.pinv", "nn.functional.bilinear", "tensordot"]
+
+
+@pytest.mark.parametrize("name", sorted({*DRAWN, *CHECKED, *ONCE_WRONG, "prod"}))
+def test_pytorchs_samples_are_unharmed(name):
+    assert samples.sweep(samples.SUBJECTS[name], most=3).failures == []
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "resnet", "GATConv", "PNAConv"])
+def test_an_architecture_is_unharmed(name):
+    assert sweep_architectures.sweep(name).failures == []
+
+
+@pytest.mark.parametrize("name", ["gpt2", "GATConv"])
+def test_planted_faults_are_blamed_on_their_op_and_line(name):
+    result = sweep_planted_faults.sweep(name, range(10))
+    assert result.failures == []
+    assert result.counts[sweep_planted_faults.RIGHT] >= 8
+
+
+def test_bits_are_compared():
+    assert same_bits([torch.tensor(math.nan), 1], [torch.tensor(math.nan), 1])
+    assert not same_bits(torch.tensor(0.0), torch.tensor(-0.0))
+    assert not same_bits(torch.zeros(2), torch.zeros(1, 2))
+    assert not same_bits(torch.zeros(2), [torch.zeros(2), None])
+
+
+def failures_of(name):
+    return "\n".join(samples.sweep(samples.SUBJECTS[name], most=1).failures)
+
+
+def test_the_sweep_notices_a_random_number_that_a_check_draws(monkeypatch):
+    monkeypatch.setattr(mode, "_is_dense_on_cpu", lambda tensor: torch.rand(()) > 1)
+    assert "at full, float32 sample 0: differs" in failures_of("exp")
+
+
+def test_the_sweep_notices_a_bug_in_a_check(monkeypatch):
+    monkeypatch.setattr(mode, "_is_dense_on_cpu", None)
+    assert "a bug in torchsan" in failures_of("exp")
+
+
+def test_the_sweep_notices_a_wrong_line(monkeypatch):
+    monkeypatch.setattr(sites.Sites, "here", sites.Sites.live)
+    assert sweep_planted_faults.sweep("GATConv", [2]).counts[sweep_planted_faults.WRONG] == 1
