@@ -72,7 +72,7 @@ def test_an_index_finding_comes_first_with_no_traceback(run):
     outcome = run(BAD_ID)
     assert (outcome.status, outcome.stdout) == (66, "before\n")
     assert outcome.stderr.startswith(RENDERED_ID)
-    assert "library frames)" in outcome.stderr
+    assert "program.py:16 in <module>, through 2 library frames" in outcome.stderr
     assert "Traceback" not in outcome.stderr
     (finding,) = outcome.findings
     assert outcome.report["schema"] == 1

@@ -92,3 +92,21 @@ def test_a_nan_in_a_compiled_function_is_found_by_the_replay():
     compiled = torch.compile(lambda ids: model(ids) * 2, backend="aot_eager", fullgraph=True)
     finding = error_of(lambda: train(model, compiled, [0, 1, 2, 3, 4, 9, 0, 1]), level="watch")
     assert mark(finding.location) == "nan"
+
+
+def test_a_nan_in_a_whole_compiled_step_is_withheld_and_found():
+    model = Model()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    @torch.compile(backend="aot_eager")
+    def step(ids):
+        optimizer.zero_grad()
+        model(ids).backward()
+        optimizer.step()
+
+    def program():
+        for ids in DataLoader(torch.tensor([0, 1, 2, 3, 4, 9, 0, 1]), batch_size=2):
+            step(ids)
+
+    assert mark(error_of(program, level="watch").location) == "nan"
+    assert model.head[0].weight.abs().max() < 10

@@ -8,7 +8,7 @@ import re
 
 from torchsan.engine.sites import Site
 
-_SELF_COMPARISON = r"\b(?P<name>\w+) [!=]= (?P=name)\b(?![.(\[])"
+_SELF_COMPARISON = r"(?<![.\w])(?P<name>\w+) [!=]= (?P=name)\b(?![.(\[])"
 _ANY_TEST = re.compile(rf"is(nan|finite|inf)\b|nan_to_num|{_SELF_COMPARISON}")
 _TEST_OUTSIDE_TORCH = re.compile(
     r"\b(math|np|numpy|pd|pandas)\.(isn|isfinite|isinf|nan[a-z_]|notn|ma\.)"

@@ -1,103 +1,32 @@
-"""The part of a session that needs torch: what features plug into, and where faults are reported."""
+"""The part of a session that needs torch. Features plug into it, and report their faults to it."""
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 
 from torchsan._compat import autograd, dispatch
-from torchsan.checks.fault import Context, Fault
+from torchsan.checks.fault import Fault
 from torchsan.engine import patches
 from torchsan.engine.batches import Batches, Rows, rows_of
+from torchsan.engine.blame import finding_for
 from torchsan.engine.flags import Flags
+from torchsan.engine.hooks import Call, Hooks, Kernel, Verdict
 from torchsan.engine.ignoring import EVERY_CODE, ignored_codes
 from torchsan.engine.origins import Origin, Origins
 from torchsan.engine.session import Session, this_thread
 from torchsan.engine.sites import Site, Sites
 from torchsan.engine.trails import Trails
-from torchsan.findings import Finding, Phase, Remark, SanitizerError, catalogue
-from torchsan.findings.words import number
+from torchsan.findings import Finding, Phase, SanitizerError
 
 if TYPE_CHECKING:
     from torchsan.engine.damage import Sinks
 
-Kernel = Callable[..., Any]
-"""Takes an op's arguments, and gives its result."""
-
-
-@dataclass(frozen=True)
-class Call:
-    """An op and its arguments."""
-
-    op: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-
-
-class Verdict(NamedTuple):
-    """How an update was judged."""
-
-    optimizer: Optimizer | None
-    """None if there is no update: a GradScaler skipped it, or the program has ended."""
-    loss: float | None
-    tripped: bool
-    """The loss or a gradient is non-finite."""
-    explained: bool
-    """A finding for that has been made."""
-    routine: bool
-    """The step itself cannot bear a NaN."""
-
-
-@dataclass
-class Hooks:
-    """Where features plug in. A hook that throws anything but a `SanitizerError` is contained."""
-
-    around_op: list[Callable[[Any, Kernel], Kernel]] = field(default_factory=list)
-    """Asked once for each op: gives the kernel back, or a wrapper, which must contain its own bugs.
-
-    It runs with the dispatch mode off, and before the result is scanned.
-    """
-    op_failed: list[Callable[[Call, Exception], Any]] = field(default_factory=list)
-    """An op raised. Gives a result to go on with, or NotImplemented, or reports an error."""
-    program_failed: list[Callable[[Exception], None]] = field(default_factory=list)
-    """An exception that is not torchsan's ends the program. May report what caused it."""
-    before_scaling: list[Callable[[Any], None]] = field(default_factory=list)
-    """With the loss that a GradScaler is about to scale."""
-    before_backward: list[Callable[[list[Tensor], bool], None]] = field(default_factory=list)
-    """With the roots, and whether the gradients go into `.grad`."""
-    after_backward: list[Callable[[], None]] = field(default_factory=list)
-    before_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
-    """The gradients are ready, and the optimizer is about to apply them."""
-    agree: list[Callable[[bool], bool]] = field(default_factory=list)
-    """Once before each update: turns this process's verdict, True for bad, into that of all."""
-    update_judged: list[Callable[[Verdict], None]] = field(default_factory=list)
-    after_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
-    scaler_stepped: list[Callable[[Any, Optimizer], None]] = field(default_factory=list)
-    """After `GradScaler.step`, whether it skipped the update or not."""
-    value_leaves: list[Callable[[Tensor, str], None]] = field(default_factory=list)
-    """A tensor's numbers go to Python, the terminal or a file; with words for how."""
-    batch_again: list[Callable[[object], Any]] = field(default_factory=list)
-    """With a loader's dataset. Gives a batch to hand out in place of the next, or NotImplemented."""
-    batch_fetched: list[Callable[[object, Any], None]] = field(default_factory=list)
-    outermost_call: list[Callable[[Any, Any, Any], None]] = field(default_factory=list)
-    """At `watch` only: a module that no other module called, and its arguments."""
-    index_used: list[Callable[[Call, Any], None]] = field(default_factory=list)
-    """A rule is about to be checked. Runs with the modes off."""
-    index_refused: list[Callable[..., bool]] = field(default_factory=list)
-    """With a broken rule's fault, `plain=` and `raises=`. True if it has reported the cause."""
-    enrich: list[Callable[[Finding, Any], Finding]] = field(default_factory=list)
-    """Adds to a new finding. It also gets the `evidence` that was given to `Monitor.report`."""
-    before_finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
-    finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
-    """The session is closing, with this exception if any. Errors are recorded, not raised."""
+__all__ = ["Call", "Hooks", "Kernel", "Monitor", "Verdict", "active", "running_backward"]
 
 
 class ThreadState(threading.local):
@@ -215,17 +144,15 @@ class Monitor:
         site = site or self.sites.here()
         if self.ignores(fault.code, site):
             return
-        finding = self._finding(fault, site, op, phase, step, origin)
-        if rows := rows or rows_of(self.batches.now(), (), ()):
-            finding = dataclasses.replace(
-                finding,
-                remarks=(rows.remark(), *finding.remarks),
-                details={
-                    **finding.details,
-                    "batch": rows.batch.number,
-                    "batch_rows": list(rows.rows),
-                },
-            )
+        finding = finding_for(
+            fault,
+            site,
+            op=op,
+            phase=phase or self.phase(),
+            step=self.session.step if step is None else step,
+            origin=origin,
+            rows=rows or rows_of(self.batches.now(), (), ()),
+        )
         if not self.session.ledger.known(finding.cause, fault.severity):
             for enrich in self.hooks.enrich:
                 with self.checking():
@@ -243,50 +170,6 @@ class Monitor:
         self.session.ledger.record(finding)
         if not self.session.is_child and not self.is_finishing:
             self.session.show()
-
-    def _finding(
-        self,
-        fault: Fault,
-        site: Site,
-        op: object,
-        phase: Phase | None,
-        step: int | None,
-        origin: Origin | None,
-    ) -> Finding:
-        modules = site.modules
-        made_at = origin.site.location if origin else None
-        context = Context(
-            path=site.module and site.module[0],
-            module=modules[0] if modules else None,
-            model=modules[-1] if modules else None,
-            location=site.location,
-            stack=site.stack,
-            origin=made_at,
-            origin_op=origin.op if origin else None,
-        )
-        remarks = fault.remarks
-        if made_at is not None and not any(remark.title == "origin" for remark in remarks):
-            value = fault.details.get("value")
-            subject = number(value) if isinstance(value, int | float) else "the value"
-            remarks = (Remark("origin", f"{subject} was made at", made_at), *remarks)
-        return Finding(
-            code=fault.code,
-            family=catalogue.lookup(fault.code).family,
-            severity=fault.severity,
-            message=fault.message,
-            hint=fault.hint if isinstance(fault.hint, str) else fault.hint(context),
-            phase=phase or self.phase(),
-            op=None if op is None else str(op),
-            module=context.path,
-            location=site.location,
-            stack=site.stack,
-            origin=made_at,
-            step=self.session.step if step is None else step,
-            rank=_rank(),
-            details={**fault.details, **({"module_class": site.module[1]} if site.module else {})},
-            label=fault.label,
-            remarks=remarks,
-        )
 
     def finish(self, ending: BaseException | None) -> None:
         self.is_finishing = True
@@ -328,12 +211,3 @@ class _Checking:
             self._monitor.session.bug(error)
             return True
         return False
-
-
-def _rank() -> int | None:
-    distributed = torch.distributed
-    return (
-        distributed.get_rank()
-        if distributed.is_available() and distributed.is_initialized()
-        else None
-    )

@@ -22,7 +22,7 @@ from torchsan.engine.plans import plan_for, tensors_in
 from torchsan.engine.sites import Site
 from torchsan.findings import Phase, SanitizerError
 
-CHECKED = "index check"
+CHECKED = "indexing op"
 REFUSING_ON_CPU = ("aten.embedding.default", "aten.nll_loss_forward.default")
 """Each step runs these, and their CPU kernels test every index: `watch` waits for them to refuse."""
 

@@ -68,6 +68,7 @@ class Session:
         self.outer: Session | None = None
         self.on_first_error: Callable[[Finding], Finding] | None = None
         """Adds to the first error that stands, in the root process, before it is shown."""
+        self._thread_id = threading.get_ident()
         self._had_bug = False
 
     def open(self) -> None:
@@ -95,6 +96,8 @@ class Session:
             self.equip(self)
             if self.monitor is not None and current() is self:
                 self.monitor.look()
+            if threading.get_ident() != self._thread_id:
+                self.cannot_see("threads that were running when torch was imported")
 
     def close(
         self, ending: BaseException | None = None, *, raises: bool = False
@@ -142,6 +145,7 @@ class Session:
         self.is_child, self.whole_program, self.outer = True, False, None
         self.spool = Spool(self.spool.folder)
         self.ledger = Ledger(self._changed)
+        self._thread_id = threading.get_ident()
         self.checked.clear()
         self.unseen.clear()
         self.step = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import sys
 import textwrap
@@ -20,7 +19,7 @@ from torchsan.findings import Finding, Place, Remark, Report
 from torchsan.findings.words import counted
 
 WIDTH = 100
-MOST_CALLERS = 4
+MOST_CALLERS = 5
 STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 MARGIN = "bold blue"
 
@@ -71,14 +70,15 @@ def _callers(finding: Finding) -> list[str]:
     """The user's frames, innermost first, with each run of library frames folded into a count."""
     if sum(not place.library for place in finding.stack) < 2 or finding.severity == "note":
         return []
-    lines = []
-    for library, run in itertools.groupby(reversed(finding.stack), lambda place: place.library):
-        if library:
-            lines.append(f"({counted(len(list(run)), 'library frame')})")
-        else:
-            lines += [f"{where(place)} in {place.function}" for place in run]
-    shown = 2 * MOST_CALLERS
-    return lines if len(lines) <= shown + 1 else [*lines[:shown], "..."]
+    lines, folded = [], 0
+    for place in reversed(finding.stack):
+        if place.library:
+            folded += 1
+            continue
+        through = f", through {counted(folded, 'library frame')}" if folded else ""
+        lines.append(f"{where(place)} in {place.function}{through}")
+        folded = 0
+    return lines if len(lines) <= MOST_CALLERS + 1 else [*lines[:MOST_CALLERS], "..."]
 
 
 def _excerpt(place: Place, label: str, style: str, gutter: str) -> Iterator[Text]:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchsan._compat import dispatch
 from torchsan.checks.nonfinite.evidence import NAN
 from torchsan.engine import steps
 from torchsan.engine.births import Trail, foremost
+from torchsan.engine.blame import is_distributed
 from torchsan.engine.damage import Harm
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.plans import tensors_in
@@ -32,18 +34,14 @@ def rerun(
     monitor: Monitor, calls: Sequence[KeptCall], damage: str, spoilt: Sequence[Tensor] = ()
 ) -> Lead | None:
     """The best lead from these calls. `spoilt` are the parameters whose gradients were non-finite."""
-    distributed = torch.distributed
-    if (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    ):
+    if is_distributed() and torch.distributed.get_world_size() > 1:
         return None  # A forward pass may hold collectives, which the other ranks would not join.
     best = None
     for call in calls:
         module = call.module()
         if module is not None and module.training == call.training:
-            lead = _run_once(monitor, module, call, damage, spoilt)
+            with dispatch.with_modes():
+                lead = _run_once(monitor, module, call, damage, spoilt)
             if lead is not None and lead.is_certain:
                 return lead
             best = best or lead

@@ -5,8 +5,16 @@ from __future__ import annotations
 import math
 
 from torchsan.checks.fault import Fault
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.sites import Site
+from torchsan.findings import Place, Remark
 
 UNTRACED = "nonfinite-untraced"
+
+
+def report(monitor: Monitor, fault: Fault, step: int) -> None:
+    """The weights are whole, so the program may go on."""
+    monitor.report(fault, Site(()), phase="forward", step=step, raises=False)
 
 
 def harmed(loss: float | None) -> str:
@@ -47,11 +55,12 @@ def unrepeatable(loss: float | None, step: int) -> Fault:
     )
 
 
-def left_the_program(words: str) -> Fault:
+def left_the_program(words: str, place: Place | None) -> Fault:
     return Fault(
         UNTRACED,
         f"nan is in {words}, and the line that made it is not known",
         "run it again with `--level full`",
         details={"value": math.nan},
+        remarks=(Remark("damage", "it leaves the program at", place),) if place else (),
         severity="warning",
     )

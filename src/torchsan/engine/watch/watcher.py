@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import re
 import weakref
 from collections import deque
 from contextlib import ExitStack
@@ -15,26 +13,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite import sources
-from torchsan.engine import intent, measuring, steps
-from torchsan.engine.ledger import sanitizer_errors
+from torchsan.engine import measuring, steps
 from torchsan.engine.monitor import Monitor, Verdict
 from torchsan.engine.plans import tensors_in
-from torchsan.engine.sites import Site
-from torchsan.engine.watch import rescue, taps, verdicts
+from torchsan.engine.watch import rescue, symptoms, taps, verdicts
 from torchsan.engine.watch.rerun import Lead, rerun
 from torchsan.engine.watch.window import KeptBatch, KeptCall, Window
-from torchsan.findings import Finding, Remark
+from torchsan.findings import Finding
 from torchsan.render import terminal
 
 HUNT_STEPS = 200
 """With no batches to replay, so many steps are checked in full for the fault to come again."""
 SPARE_UPDATES = 2
 """After the last replayed batch is fetched, a loop that reads ahead has yet to run it."""
-
-_SYMPTOM = re.compile(r"(?i)index out of bounds|\bnan\b")
 
 
 @dataclass
@@ -57,7 +49,7 @@ class Watcher:
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
         self._hunt: _Hunt | None = None
         self._withheld: list[tuple[Tensor, Any]] | None = None
-        self._leak: tuple[str, Site, list[KeptCall]] | None = None
+        self._leaks = symptoms.Leaks(monitor, self._window)
         self._eager = ExitStack()
         self._always_full = monitor.sees_ops
         self._in_opening = monitor.session.has_opening
@@ -128,18 +120,22 @@ class Watcher:
                     monitor.trails.start(tensor, "input", sources.in_batch)
         return kept.content
 
+    def _value_leaves(self, tensor: Tensor, words: str) -> None:
+        if self._hunt is None:
+            self._leaks.notice(tensor, words)
+
     def _judged(self, verdict: Verdict) -> None:
         monitor, hunt = self._monitor, self._hunt
         if verdict.optimizer is not None and verdict.optimizer not in self._optimizers:
             self._optimizers[verdict.optimizer] = None
         tripped = verdict.tripped and verdicts.UNTRACED not in monitor.settings.ignore
         if tripped:
-            self._leak = None
+            self._leaks.forget()
             self._window.restore_buffers()
             if hunt is None and not verdict.explained:
                 self._trip(verdict)
-        elif self._leak is not None:
-            self._report_leak()
+        else:
+            self._leaks.report()
         if verdict.optimizer is None:  # A GradScaler has skipped the step.
             self._step_ended()
             monitor.look()
@@ -156,7 +152,7 @@ class Watcher:
         step, batches = monitor.session.step, window.to_replay()
         parameters = [p for optimizer in self._optimizers for p in steps.parameters(optimizer)]
         spoilt = [p for p in parameters if p.grad is not None and not measuring.is_finite(p.grad)]
-        lead = self._rerun(list(window.calls), verdicts.harmed(verdict.loss), spoilt)
+        lead = rerun(monitor, list(window.calls), verdicts.harmed(verdict.loss), spoilt)
         # With no batches to replay, what the rerun shows of the module itself is all there will be.
         if lead and (lead.is_certain or (not batches and lead.finding.phase != "input")):
             monitor.submit(self._found(lead.finding, None))
@@ -171,10 +167,6 @@ class Watcher:
         )
         if not monitor.is_finishing:
             terminal.show(verdicts.notice(verdict.loss, step, replays=bool(batches)))
-
-    def _rerun(self, calls: list[KeptCall], damage: str, spoilt: Any = ()) -> Lead | None:
-        with dispatch.with_modes():
-            return rerun(self._monitor, calls, damage, spoilt)
 
     def _after_update(self, optimizer: Optimizer) -> None:
         if self._withheld is not None:
@@ -198,15 +190,12 @@ class Watcher:
         monitor = self._monitor
         if hunt.replays and hunt.updates_left < 0 and not hunt.queue:
             monitor.batches.pinned = None
-            self._report(verdicts.unrepeatable(hunt.loss, hunt.step), hunt.step)
+            verdicts.report(monitor, verdicts.unrepeatable(hunt.loss, hunt.step), hunt.step)
         elif hunt.lead is not None:
             monitor.submit(self._found(hunt.lead.finding, None), raises=False)
         else:
-            self._report(verdicts.not_found(hunt.loss, hunt.step, why), hunt.step)
+            verdicts.report(monitor, verdicts.not_found(hunt.loss, hunt.step, why), hunt.step)
         self._hunt = None
-
-    def _report(self, fault: Fault, step: int) -> None:
-        self._monitor.report(fault, Site(()), phase="forward", step=step, raises=False)
 
     def _found(self, finding: Finding, evidence: object) -> Finding:
         """An error ends the hunt, with the buffers as they were before the bad step."""
@@ -220,69 +209,13 @@ class Watcher:
             return finding
         return rescue.save(Path(folder), finding, self._window, self._optimizers)
 
-    def _value_leaves(self, tensor: Tensor, words: str) -> None:
-        monitor = self._monitor
-        if self._leak or self._hunt or monitor.scaling or not tensor.is_floating_point():
-            return
-        trail = monitor.trails.of(tensor) if monitor.sees_ops else None
-        values = dispatch.stored_values(tensor)
-        if (trail and trail.birth.kind != "unseen") or values is None or "saves" in words:
-            return
-        if "nan" in measuring.measured("", values).holds:
-            self._leak = words, monitor.sites.live(), list(self._window.calls)
-
-    def _report_leak(self) -> None:
-        """A NaN has left the program, and no update has gone bad with it."""
-        assert self._leak is not None
-        (words, site, calls), self._leak = self._leak, None
-        if intent.tests_for_nan(site) or intent.tests_outside_torch(site):
-            return
-        fault = verdicts.left_the_program(words)
-        if self._monitor.ignores(fault.code, site) or self._monitor.session.ledger.known(
-            (fault.code, None, None), "warning"
-        ):
-            return
-        lead = self._rerun(calls, words)
-        if lead is not None and lead.is_certain:
-            self._monitor.submit(lead.finding, raises=False)
-        else:
-            read_at = Remark("damage", "it leaves the program at", site.location)
-            self._report(dataclasses.replace(fault, remarks=(read_at,)), self._monitor.session.step)
-
     def _before_finish(self, ending: BaseException | None) -> None:
-        if self._hunt is not None and not any(
-            e.finding.family != "index" for e in sanitizer_errors(ending)
-        ):
+        if self._hunt is not None:
             self._give_up(self._hunt, "the program ended before it came again")
-        elif isinstance(ending, Exception) and (
-            not self._monitor.sees_ops or _is_from_compiled_code(ending)
-        ):
-            self._explain(ending)
-        if self._leak is not None and not isinstance(ending, Exception):
-            self._report_leak()
-
-    def _explain(self, ending: Any) -> None:
-        """Find the origin of a bad index, or what lies behind an error about a NaN or an index."""
-        errors = sanitizer_errors(ending)
-        bare = [e for e in errors if e.finding.family == "index" and e.finding.origin is None]
-        if not (bare or (not errors and _SYMPTOM.search(str(ending)))):
-            return
-        lead = self._rerun(list(self._window.calls)[-1:], "the model's output")
-        if lead is None or not lead.is_certain:
-            return
-        if not bare:
-            self._monitor.submit(lead.finding, raises=False)
-        elif lead.finding.cause == bare[0].finding.cause or _met_nan(bare[0].finding):
-            self._monitor.session.ledger.replace(bare[0], self._found(lead.finding, None))
-
-
-def _met_nan(finding: Finding) -> bool:
-    value = finding.details.get("value")
-    return value != value
-
-
-def _is_from_compiled_code(ending: BaseException | None) -> bool:
-    return isinstance(ending, RuntimeError) and "index out of bounds" in str(ending)
+        elif isinstance(ending, Exception):
+            symptoms.explain_error(self._monitor, self._window, ending, self._found)
+        else:
+            self._leaks.report()
 
 
 def _same_tensors(these: Any, those: Any) -> bool:

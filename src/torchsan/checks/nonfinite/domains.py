@@ -1,0 +1,190 @@
+"""Ops that got a value which they are not defined for."""
+
+from __future__ import annotations
+
+import math
+
+from torchsan.checks.fault import Fault
+from torchsan.checks.nonfinite.evidence import NAN, Evidence
+from torchsan.checks.nonfinite.infinities import overflow
+from torchsan.checks.nonfinite.table import cause
+from torchsan.findings.words import number
+
+
+@cause("log log2 log10 log1p")
+def _logarithm(e: Evidence) -> Fault | None:
+    edge, x = -(e.op == "log1p"), e[0].least
+    if e.met_inf and x != -math.inf:
+        return None
+    if e.bore == NAN:
+        return outside(
+            e,
+            x,
+            f"values above {edge}",
+            "make the argument positive by construction, "
+            "with `F.softplus` or `exp`; if it is below only by rounding, use `x.clamp(min=1e-8)`",
+        )
+    return Fault(
+        "log-of-zero",
+        f"`{e.op}` of {edge} is -inf",
+        "if the argument is a softmax or a sigmoid, use `log_softmax` or `F.logsigmoid`, which "
+        f"never reach 0; if {edge} is real data, drop those entries or use "
+        f"`torch.{e.op}(x.clamp(min={'-1 + 1e-6' if edge else '1e-8'}))`",
+    )
+
+
+@cause("xlogy special_xlog1py")
+def _weighted_logarithm(e: Evidence) -> Fault | None:
+    if e.bore == NAN:
+        return outside(
+            e,
+            e[1].least,
+            "a second argument from 0 up",
+            "if this is `kl_div`, its target must hold probabilities; pass `log_target=True` for log-probabilities",
+        )
+    return Fault(
+        "log-of-zero",
+        f"`{e.op}` takes the log of 0 with a weight that is not 0, which is {e.bore}",
+        "an outcome with probability 0 did occur: work from logits, or keep probabilities above 0 "
+        "with `p.clamp(min=1e-8)`",
+    )
+
+
+def outside(e: Evidence, value: float, domain: str, hint: str) -> Fault:
+    shown = "its operand" if math.isnan(value) else f"{value:.9g}"
+    return Fault("outside-domain", f"`{e.op}` of {shown} is {e.bore}: it takes {domain}", hint)
+
+
+@cause("sqrt rsqrt")
+def _root(e: Evidence) -> Fault | None:
+    if e.bore != NAN:
+        return by_zero(e, "`rsqrt` of 0 is inf") if e.op == "rsqrt" else None
+    return outside(
+        e,
+        e[0].least,
+        "values from 0 up",
+        "if this is a variance or a squared distance that rounding took below 0, use "
+        "`x.clamp(min=1e-12).sqrt()`; otherwise make it positive by construction, with `F.softplus`",
+    )
+
+
+@cause("acos asin atanh erfinv")
+def _inverse_on_unit_interval(e: Evidence) -> Fault:
+    domain = (
+        "values from -1 to 1" if e.op in ("acos", "asin") else "values strictly between -1 and 1"
+    )
+    return outside(
+        e,
+        e[0].largest,
+        domain,
+        f"if rounding took it there, use `torch.{e.op}(x.clamp(-1 + 1e-6, 1 - 1e-6))`, which keeps "
+        "the gradient finite too; otherwise normalise the argument first",
+    )
+
+
+@cause("acosh")
+def _acosh(e: Evidence) -> Fault:
+    return outside(
+        e, e[0].least, "values from 1 up", "if rounding took it there, use `x.clamp(min=1 + 1e-6)`"
+    )
+
+
+@cause("logit special_ndtri")
+def _inverse_of_probability(e: Evidence) -> Fault:
+    value = e[0].least if e[0].least <= 0 else e[0].largest
+    return outside(
+        e,
+        value,
+        "values strictly between 0 and 1",
+        "use `p.clamp(1e-6, 1 - 1e-6)`, or keep the logits",
+    )
+
+
+@cause("lgamma digamma polygamma")
+def _gamma(e: Evidence) -> Fault | None:
+    x = e["self"].least
+    return (
+        outside(
+            e,
+            x,
+            "no 0 or negative whole number",
+            "keep the argument above 0: `F.softplus(x) + 1e-6`",
+        )
+        if x <= 0
+        else None
+    )
+
+
+@cause("pow")
+def _power(e: Evidence) -> Fault | None:
+    base, exponent = e["self"], e["exponent"]
+    if e.bore == NAN and not e.met_inf:
+        power = "" if exponent.value is None else f" {number(exponent.value)}"
+        return Fault(
+            "outside-domain",
+            f"the negative base {number(base.least)} to the fractional power{power} is nan",
+            "if the base should never be negative, use `x.clamp(min=1e-8) ** p`; to keep its sign, "
+            "use `x.sign() * x.abs() ** p`",
+        )
+    if base.may_be_zero and exponent.least < 0:
+        return by_zero(e, f"0 to the power {number(exponent.least)} is inf")
+    return None
+
+
+def by_zero(e: Evidence, message: str) -> Fault:
+    if e.phase == "optimizer":
+        hint = "a gradient of 0 needs an `eps` in the divisor: one above 0 that the dtype can hold"
+    else:
+        hint = (
+            "find out why the divisor is 0 (an empty mask, a constant feature, a zero vector); if "
+            "that can rightly happen, leave those entries out or divide by `d.clamp(min=1e-8)`"
+        )
+    return Fault("division-by-zero", message, hint)
+
+
+@cause("div floor_divide remainder fmod reciprocal addcdiv")
+def _division(e: Evidence) -> Fault | None:
+    top, bottom = {"reciprocal": (None, e[0]), "addcdiv": (e["tensor1"], e["tensor2"])}.get(
+        e.op, (e[0], e[1])
+    )
+    if not bottom.may_be_zero or (e.met_inf and bottom.value != 0):
+        return None
+    dividend = 1 if top is None else 0 if e.bore == NAN and e.op == "div" else top.value
+    return by_zero(
+        e, f"{'a value' if dividend is None else number(dividend)} divided by 0 is {e.bore}"
+    )
+
+
+@cause(
+    "linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve _linalg_slogdet linalg_lu_solve"
+)
+def _linear_algebra(e: Evidence) -> Fault | None:
+    return (
+        None
+        if e.met_inf
+        else Fault(
+            "outside-domain",
+            f"`{e.op.strip('_').removesuffix('_ex')}` gave {e.bore}: the matrix is singular",
+            "if it is a covariance, add to its diagonal: `m + 1e-6 * torch.eye(len(m))`",
+        )
+    )
+
+
+@cause(
+    "native_layer_norm native_batch_norm native_group_norm _native_batch_norm_legit _weight_norm_interface"
+)
+def _normalisation(e: Evidence) -> Fault | None:
+    if e["running_var"].least < 0:
+        return outside(
+            e,
+            e["running_var"].least,
+            "a running variance from 0 up",
+            "find the code that averages, loads or perturbs the buffers, and keep `running_var` positive",
+        )
+    if e.met_inf or overflow(e, margin=0.5):
+        return None
+    return Fault(
+        "division-by-zero",
+        f"`{e.op}` divides by a spread of 0",
+        "use an `eps` above 0, and do not start a normalised weight at zero",
+    )

@@ -1,0 +1,92 @@
+"""Faults that `watch` meets away from an update: a NaN in a result, and an error that ends the run."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from torch import Tensor
+
+from torchsan._compat import dispatch
+from torchsan.checks.nonfinite.evidence import NAN
+from torchsan.engine import exits, intent, measuring
+from torchsan.engine.ledger import sanitizer_errors
+from torchsan.engine.monitor import Monitor
+from torchsan.engine.sites import Site
+from torchsan.engine.watch import verdicts
+from torchsan.engine.watch.rerun import rerun
+from torchsan.engine.watch.window import KeptCall, Window
+from torchsan.findings import Finding
+
+_INDUCTOR_INDEX = re.compile(r"index out of bounds")
+_ABOUT_NAN = re.compile(r"(?i)\bnan\b")
+
+
+class Leaks:
+    """A NaN that has left the program. It waits, as it may be the loss of an update to come."""
+
+    def __init__(self, monitor: Monitor, window: Window) -> None:
+        self._monitor = monitor
+        self._window = window
+        self._waiting: tuple[str, Site, list[KeptCall]] | None = None
+        self._judged: set[Site] = set()
+
+    def notice(self, tensor: Tensor, words: str) -> None:
+        monitor = self._monitor
+        if (
+            self._waiting
+            or monitor.scaling
+            or words == exits.SAVED
+            or not tensor.is_floating_point()
+        ):
+            return
+        trail = monitor.trails.of(tensor) if monitor.sees_ops else None
+        values = dispatch.stored_values(tensor)
+        if values is None or (trail and trail.birth.kind != "unseen"):
+            return
+        if NAN in measuring.measured("", values).holds:
+            self._waiting = words, monitor.sites.live(), list(self._window.calls)
+
+    def forget(self) -> None:
+        self._waiting = None
+
+    def report(self) -> None:
+        if self._waiting is None:
+            return
+        monitor = self._monitor
+        (words, site, calls), self._waiting = self._waiting, None
+        if site in self._judged or intent.tests_for_nan(site) or intent.tests_outside_torch(site):
+            return
+        self._judged.add(site)
+        fault = verdicts.left_the_program(words, site.location)
+        lead = rerun(monitor, calls, words)
+        if lead is not None and lead.is_certain:
+            monitor.submit(lead.finding, raises=False)
+        elif not monitor.ignores(fault.code, site):
+            verdicts.report(monitor, fault, monitor.session.step)
+
+
+def explain_error(
+    monitor: Monitor,
+    window: Window,
+    ending: Exception,
+    complete: Callable[[Finding, None], Finding],
+) -> None:
+    """Find the origin of a bad index, or what lies behind an error about a NaN or an index."""
+    errors = sanitizer_errors(ending)
+    if errors:
+        known = errors[0].finding
+        value = known.details.get("value")
+        worth_it = known.family == "index" and known.origin is None and not monitor.sees_ops
+    else:
+        text = str(ending)
+        worth_it = bool(
+            _INDUCTOR_INDEX.search(text) or (_ABOUT_NAN.search(text) and not monitor.sees_ops)
+        )
+    lead = rerun(monitor, list(window.calls)[-1:], "the model's output") if worth_it else None
+    if lead is None or not lead.is_certain:
+        return
+    if not errors:
+        monitor.submit(complete(lead.finding, None), raises=False)
+    elif lead.finding.cause == known.cause or str(value) == NAN:
+        monitor.session.ledger.replace(errors[0], complete(lead.finding, None))
