@@ -6,6 +6,7 @@ import importlib
 
 TYPE_CHECKING = False  # Importing `typing` would be most of this module's start-up time.
 if TYPE_CHECKING:
+    from torchsan._check_graph import check_graph
     from torchsan._guard import guard, ignore
     from torchsan._preflight import preflight
     from torchsan.findings import Finding, SanitizerError

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
-
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -42,7 +40,5 @@ def equip(session: Session) -> None:
 def install(monitor: Monitor, modules: Iterable[str] = FEATURES) -> None:
     """A feature that does not fit this torch is left out, and the report says so."""
     for module in modules:
-        if importlib.util.find_spec(f"torchsan.{module}") is None:
-            continue
         with monitor.session.contained(FEATURES[module]):
             importlib.import_module(f"torchsan.{module}").install(monitor)

@@ -14,12 +14,17 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchsan import settings as settings_module
-from torchsan._whole_program import EXIT_ON_WRONG_USAGE, WholeProgram, require_torch
+from torchsan._whole_program import (
+    EXIT_ON_WRONG_USAGE,
+    WholeProgram,
+    require_torch,
+    with_checked_paths,
+)
 from torchsan.engine import children
 from torchsan.engine.ledger import sanitizer_errors
 from torchsan.engine.patches import patched
 from torchsan.engine.session import Session, current
-from torchsan.render import formats, terminal
+from torchsan.render import terminal
 from torchsan.settings import LEVELS, Settings
 
 
@@ -48,18 +53,7 @@ def _own_settings() -> Settings:
     level = os.environ.get("TORCHSAN")
     if level not in LEVELS:
         raise ValueError(f"TORCHSAN must be full or watch, or unset for no checks, not {level!r}")
-    settings = settings_module.load(Path.cwd())
-    reports = [Path(report).absolute() for report in settings.report]
-    for report in reports:
-        formats.check_writable(report)
-    folders = {"repro": settings.repro, "rescue": settings.rescue}
-    return settings.updated(
-        {
-            "level": level,
-            "report": list(map(str, reports)),
-            **{name: folder and os.path.abspath(folder) for name, folder in folders.items()},
-        }
-    )
+    return with_checked_paths(settings_module.load(Path.cwd()).updated({"level": level}))
 
 
 def _excepthook(whole: WholeProgram, plain: Callable[..., object], *raised: object) -> None:

@@ -23,7 +23,7 @@ from torchsan.engine.children import EXIT_ON_FINDING
 from torchsan.engine.ledger import sanitizer_errors
 from torchsan.engine.session import Session
 from torchsan.engine.spool import Spool
-from torchsan.render import terminal
+from torchsan.render import formats, terminal
 from torchsan.settings import Settings
 
 OLDEST_TORCH = (2, 11)
@@ -43,6 +43,22 @@ def require_torch() -> None:
         version = importlib.metadata.version("torch")
         if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
             raise ValueError(f"torchsan needs torch 2.11 or newer, and this is {version}")
+
+
+def with_checked_paths(settings: Settings) -> Settings:
+    """Raises ValueError for a bad path. All become absolute, as the program may change its folder."""
+    for report in settings.report:
+        formats.check_writable(Path(report))
+    folders = {name: getattr(settings, name) for name in ("repro", "rescue")}
+    for name, folder in folders.items():
+        if folder and Path(folder).exists() and not Path(folder).is_dir():
+            raise ValueError(f"--{name} needs a folder, and {folder} is a file")
+    return settings.updated(
+        {
+            "report": [str(Path(report).absolute()) for report in settings.report],
+            **{name: folder and str(Path(folder).absolute()) for name, folder in folders.items()},
+        }
+    )
 
 
 class WholeProgram:

@@ -118,6 +118,7 @@ def test_a_closure_is_checked_inside_the_step():
     [
         (lambda x: torch.multinomial(x.softmax(0), 1), RuntimeError),
         (lambda x: F.binary_cross_entropy(x, torch.ones(2)), RuntimeError),
+        (lambda x: torch.linalg.cholesky(x.flip(0).diag()), torch.linalg.LinAlgError),
         (lambda x: torch.linalg.svd(x.diag()), torch.linalg.LinAlgError),
         (lambda x: torch.distributions.Normal(x, 1.0, validate_args=True), ValueError),
     ],
@@ -179,6 +180,12 @@ def test_keep_going_reports_each_cause_once():
 
     findings = findings_of(program, keep_going=True)
     assert [(f.code, f.severity) for f in findings] == [("infinite-gradient", "error")] * 2
+
+
+def test_under_keep_going_the_gradient_of_a_blamed_line_is_no_second_finding():
+    weight = nn.Parameter(torch.ones(1))
+    findings = findings_of(lambda: trained([weight], lambda: weight.sum() / 0, 3), keep_going=True)
+    assert [finding.code for finding in findings] == ["division-by-zero"]
 
 
 def test_a_step_that_spoils_a_weight_from_its_own_state_is_blamed():

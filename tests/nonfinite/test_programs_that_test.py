@@ -44,3 +44,16 @@ def test_a_failed_assertion_is_explained():
         assert not ratio.isnan().any()
 
     assert mark(error_of(program).location) == "culprit"
+
+
+def test_a_loop_that_scales_its_own_loss_and_tests_the_norm_is_healthy():
+    def program():
+        weight = nn.Parameter(torch.ones(4, dtype=torch.float16))
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for scale in (2.0**17, 2.0**15, 2.0**13):
+            optimizer.zero_grad()
+            (weight.float().sum() * scale).backward()
+            if nn.utils.clip_grad_norm_([weight], 1.0).isfinite():
+                optimizer.step()
+
+    assert [finding for finding in findings_of(program) if finding.severity != "note"] == []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -16,6 +17,11 @@ DYNAMO = "torch._dynamo.eval_frame"
 def compiled_call() -> tuple[Any, str]:
     """Called with dynamo's callback at each entry to a compiled region; with None at a disabled one."""
     return sys.modules[DYNAMO], "_callback_from_stance"
+
+
+def in_compiled_function() -> bool:
+    """Whether a function under torch.compile is running, at one of its graph breaks."""
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in traceback.walk_stack(None))
 
 
 def scripted_calls() -> list[tuple[Any, str]]:

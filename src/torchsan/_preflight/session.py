@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
-import importlib.util
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -106,8 +104,4 @@ class _Monitor(Monitor):
 def _equip(session: Session) -> None:
     session.monitor = monitor = _Monitor(session)
     monitor.flags = _AtOnce(session)
-    for module in FEATURES:
-        if importlib.util.find_spec(f"torchsan.{module}") is None:
-            continue
-        with session.contained(_features.FEATURES[module]):
-            importlib.import_module(f"torchsan.{module}").install(monitor)
+    _features.install(monitor, FEATURES)

@@ -69,23 +69,11 @@ def run(program: str, args: tuple[str, ...], is_module: bool, **flags: Any) -> N
 
 
 def _settings(flags: dict[str, Any]) -> Settings:
-    """Paths are made absolute, as the program may change its folder."""
-    from torchsan.render import formats
+    from torchsan._whole_program import with_checked_paths
 
     stored = settings_module.load(Path.cwd())
     flags["ignore"] = (*stored.ignore, *flags["ignore"])
     settings = stored.updated({name: value for name, value in flags.items() if value != ()})
     if flags["full_from"] is not None and settings.level != "watch":
         raise ValueError("--full-from needs --level watch: level full sees every op from the start")
-    for report in settings.report:
-        formats.check_writable(Path(report))
-    folders = {name: getattr(settings, name) for name in ("repro", "rescue")}
-    for name, folder in folders.items():
-        if folder and Path(folder).exists() and not Path(folder).is_dir():
-            raise ValueError(f"--{name} needs a folder, and {folder} is a file")
-    return settings.updated(
-        {
-            "report": [str(Path(report).absolute()) for report in settings.report],
-            **{name: folder and str(Path(folder).absolute()) for name, folder in folders.items()},
-        }
-    )
+    return with_checked_paths(settings)

@@ -34,8 +34,10 @@ def _compiled(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @dispatch.uncompiled
     def noticed(callback: Any) -> Any:
         monitor = active() if callback is not None else None
-        if monitor is not None and monitor.settings.level == "full":
-            monitor.session.cannot_see(COMPILED)
+        if monitor is not None:
+            monitor.uses_compile = True
+            if monitor.settings.level == "full":
+                monitor.session.cannot_see(COMPILED)
         return choose(callback)
 
     return noticed

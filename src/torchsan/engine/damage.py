@@ -15,11 +15,11 @@ from torch import Tensor
 from torchsan._compat import dispatch
 from torchsan.checks.nonfinite.evidence import NAN, NEG_INF
 from torchsan.engine import intent, measuring, plans, story
-from torchsan.engine.births import Trail, foremost
-from torchsan.engine.monitor import Call, Monitor
+from torchsan.engine.births import Cell, Trail, foremost
+from torchsan.engine.monitor import Call, Kernel, Monitor
 from torchsan.engine.plans import Plan, tensors_in
 from torchsan.engine.sites import Site
-from torchsan.findings import SanitizerError, Severity
+from torchsan.findings import Place, SanitizerError, Severity
 
 WATCHED_OPS = plans.NAN_TESTS | plans.COMPARISONS | plans.CHOICES | {"_local_scalar_dense"}
 LOSS = "the loss"
@@ -45,6 +45,7 @@ def install(monitor: Monitor) -> None:
     on = monitor.hooks
     on.after_update.append(lambda optimizer: sinks.report_suspects())
     on.value_leaves.append(sinks.value_leaves)
+    on.around_op.append(sinks.around_op)
     on.op_failed.append(sinks.op_failed)
     on.program_failed.append(sinks.program_failed)
     on.finish.append(lambda ending: sinks.report_suspects())
@@ -56,6 +57,8 @@ class Sinks:
         self.suspects: dict[Site, Harm] = {}
         """Harm that the program may yet turn out to handle, by the site of its birth."""
         self.reported = 0
+        self._factored: Cell | None = None
+        self._blamed_forward: set[Place | None] = set()
         self._last_noticed: tuple[Harm, int] | None = None
 
     def with_trail(self, tensor: Tensor, then: Callable[[Trail, Site], None]) -> None:
@@ -137,10 +140,23 @@ class Sinks:
         if weight or is_buffer:
             self.with_trail(tensor, judge)
 
+    def around_op(self, op: Any, kernel: Kernel) -> Kernel:
+        """`cholesky` and the like raise in a second op, which gets only their error code."""
+        if not plans.plan_for(op).name.endswith("_ex"):
+            return kernel
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self._factored = self._monitor.trails.cell(args[0])
+            return kernel(*args, **kwargs)
+
+        return noting
+
     def op_failed(self, call: Call, error: Exception) -> Any:
         """Matrix decompositions and the like refuse a NaN."""
         if isinstance(error, torch.linalg.LinAlgError) or _NAMES_IT.search(str(error)):
             trail = foremost(map(self._monitor.trails.of, tensors_in(call.args)))
+            if plans.plan_for(call.op).name == "_linalg_check_errors" and self._factored:
+                trail = self._factored.trail
             if trail and trail.is_accident:
                 self.report(refused(trail, call.op, self._monitor.sites.here()), plain=error)
         return NotImplemented
@@ -176,6 +192,12 @@ class Sinks:
         if birth.kind == "unseen" and monitor.settings.level == "watch":
             return  # The replay may do better.
         self.reported += 1
+        # Under `--keep-going`, the gradient of a line that was blamed is no second cause.
+        line = birth.hop.site.location
+        if birth.hop.phase == "backward" and line in self._blamed_forward:
+            return
+        if birth.hop.phase == "forward" and severity == "error" and monitor.settings.keep_going:
+            self._blamed_forward.add(line)
         fault, culprit, origin = story.tell(harm.trail, harm.words, harm.site, monitor)
         if not harm.site.silences(fault.code):
             monitor.report(
@@ -205,4 +227,6 @@ def _severity(harm: Harm) -> Severity:
 
 
 def refused(trail: Trail, op: Any, site: Site) -> Harm:
-    return Harm(trail, f"`{plans.plan_for(op).name}`, which cannot take it", site)
+    name = plans.plan_for(op).name
+    words = "a matrix decomposition" if name.startswith("_linalg") else f"`{name}`"
+    return Harm(trail, f"{words}, which cannot take it", site)

@@ -36,6 +36,8 @@ class ThreadState(threading.local):
     in_scaler = False
     updated = False
     """Since the GradScaler was asked to step, the optimizer has."""
+    skips_backward = False
+    """The coming backward pass is left out, as the only way to withhold its update."""
     looking = False
     resting = False
     """The dispatch mode is off for a stretch that needs no look at each op."""
@@ -70,6 +72,7 @@ class Monitor:
         self.mode: dispatch.BottomMode | None = None
         self.sees_ops = False
         self.ops_seen = 0
+        self.uses_compile = False
         self.scaling = False
         """A GradScaler has scaled the loss, and will skip the update if a gradient overflows."""
         self.batches = Batches()

@@ -8,6 +8,7 @@ import linecache
 import os
 import re
 import sys
+import sysconfig
 from pathlib import Path
 from types import CodeType, TracebackType
 
@@ -15,6 +16,7 @@ from torchsan.findings import Place
 
 _OWN = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_COMMANDS = sysconfig.get_path("scripts") + os.sep
 _INSTALLED = re.compile(r"[/\\](site-packages|dist-packages|torchinductor_[^/\\]*)[/\\]")
 _GENERATED = re.compile(r"_(propagate|edge_updater)_\w{8}\.py$")
 """PyTorch Geometric writes each layer's message passing to a temporary file."""
@@ -32,7 +34,7 @@ def is_library(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(_TYPED_IN)
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
-    folders = [_OWN, _STANDARD_LIBRARY] + (
+    folders = [_OWN, _STANDARD_LIBRARY, _COMMANDS] + (
         [os.path.dirname(torch_file) + os.sep] if torch_file else []
     )
     return file.startswith(tuple(folders)) or bool(

@@ -84,6 +84,9 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             _recover(monitor)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         monitor.fire(monitor.hooks.before_backward, tensors, kwargs.get("accumulate_grad", False))
+        if monitor.thread.skips_backward:
+            monitor.thread.skips_backward = False
+            return ()
         running_backward.append(monitor)
         try:
             return run_backward(roots, *args, **kwargs)

@@ -56,6 +56,15 @@ class _Updates:
     def before_backward(self, roots: list[Tensor], into_grad: bool) -> None:
         if not self._monitor.scaling:
             self._check_roots(roots, into_grad)
+        if self._last_loss_is_bad and into_grad and self._steps_are_compiled():
+            self._judge(None, None, [], routine=True)
+            self._monitor.thread.skips_backward = True
+
+    def _steps_are_compiled(self) -> bool:
+        """No hook runs in an optimizer step that torch.compile has traced."""
+        monitor = self._monitor
+        unseen = monitor.uses_compile and not self._states and monitor.settings.level == "watch"
+        return unseen and hooks.in_compiled_function()
 
     def _check_roots(self, roots: list[Tensor], into_grad: bool) -> None:
         monitor = self._monitor
@@ -202,6 +211,8 @@ class _Updates:
     def before_finish(self, ending: BaseException | None) -> None:
         """A last accumulation window may never reach the optimizer."""
         self._monitor.flags.read()
+        if self._monitor.uses_compile and not self._states and self._loss is not None:
+            self._monitor.session.cannot_see("optimizer steps inside compiled regions")
         if self._bad_loss_at is not None:
             self._judge(None, None, [], routine=True)
 

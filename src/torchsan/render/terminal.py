@@ -44,8 +44,8 @@ def where(place: Place) -> str:
 def facts(finding: Finding) -> Iterator[Remark]:
     """What is known beside the message and the hint, in the order that every format shows it."""
     if finding.module:
-        kind = finding.details.get("module_class")
-        yield Remark("module", f"{finding.module} ({kind})" if kind else finding.module)
+        kind = finding.details.get("module_class", finding.module)
+        yield Remark("module", finding.module + f" ({kind})" * (kind != finding.module))
     if moment := _moment(finding):
         yield Remark("when", moment)
     yield from finding.remarks

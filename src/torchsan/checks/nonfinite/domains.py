@@ -40,7 +40,8 @@ def _weighted_logarithm(e: Evidence) -> Fault | None:
             e,
             e[1].least,
             "a second argument from 0 up",
-            "if this is `kl_div`, its target must hold probabilities; pass `log_target=True` for log-probabilities",
+            "if this is `kl_div`, its target must hold probabilities; pass `log_target=True` "
+            "for log-probabilities",
         )
     return Fault(
         "log-of-zero",
@@ -156,7 +157,8 @@ def _division(e: Evidence) -> Fault | None:
 
 
 @cause(
-    "linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_triangular triangular_solve cholesky_solve _linalg_slogdet linalg_lu_solve"
+    "linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_solve_triangular triangular_solve"
+    " cholesky_solve _linalg_slogdet linalg_lu_solve"
 )
 def _linear_algebra(e: Evidence) -> Fault | None:
     return (
@@ -171,7 +173,8 @@ def _linear_algebra(e: Evidence) -> Fault | None:
 
 
 @cause(
-    "native_layer_norm native_batch_norm native_group_norm _native_batch_norm_legit _weight_norm_interface"
+    "native_layer_norm native_batch_norm native_group_norm _native_batch_norm_legit "
+    "_weight_norm_interface"
 )
 def _normalisation(e: Evidence) -> Fault | None:
     if e["running_var"].least < 0:
@@ -179,7 +182,8 @@ def _normalisation(e: Evidence) -> Fault | None:
             e,
             e["running_var"].least,
             "a running variance from 0 up",
-            "find the code that averages, loads or perturbs the buffers, and keep `running_var` positive",
+            "find the code that averages, loads or perturbs the buffers, and keep `running_var`"
+            " positive",
         )
     if e.met_inf or overflow(e, margin=0.5):
         return None

@@ -44,7 +44,8 @@ def _fully_masked(message: str) -> Fault:
 
 
 @cause(
-    "mean median mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits binary_cross_entropy soft_margin_loss"
+    "mean median mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits "
+    "binary_cross_entropy soft_margin_loss"
 )
 def _mean(e: Evidence) -> Fault | None:
     if 0 not in (e[0].shape or ()):

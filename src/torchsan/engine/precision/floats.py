@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchsan._compat import autograd
 from torchsan.checks.precision import dtypes, floats
+from torchsan.engine import intent
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.precision import losses
 from torchsan.engine.precision.births import Births
@@ -175,6 +176,10 @@ class Floats:
         text = f"the inf is hidden: `{run.name}` gives {result}{f' ({count})' if count else ''}, at"
         remark = Remark("damage", text, self._monitor.sites.here().location)
         fault = dataclasses.replace(loss.fault, remarks=(remark,))
+        # Clipping gives its norm back, and a loop that scales its own loss tests that.
+        clips = any("clip_grad" in (place.function or "") for place in loss.site.stack)
+        if clips and intent.tests_for_nan(loss.site):
+            fault = dataclasses.replace(fault, severity="note")
         self._monitor.report(fault, loss.site, op=loss.op, phase=loss.phase)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
 from torchsan._compat import autograd, dispatch, hooks
 from torchsan.engine.damage import READ
@@ -31,8 +32,9 @@ def patch(undo: ExitStack) -> None:
 
 
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A GraphModule is torch.compile's own, and uses up its arguments."""
     call = hooks.plain_call(module)
-    if torch.compiler.is_dynamo_compiling() or _depth.in_module:
+    if torch.compiler.is_dynamo_compiling() or _depth.in_module or isinstance(module, GraphModule):
         return call(*args, **kwargs)
     _outermost(module, args, kwargs)
     _depth.in_module = True

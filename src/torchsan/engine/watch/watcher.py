@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from torchsan.checks.nonfinite import sources
 from torchsan.engine import measuring, steps
+from torchsan.engine.blame import is_distributed
 from torchsan.engine.monitor import Monitor, Verdict
 from torchsan.engine.plans import tensors_in
 from torchsan.engine.watch import rescue, symptoms, taps, verdicts
@@ -165,7 +166,7 @@ class Watcher:
         self._hunt = _Hunt(
             step, verdict.loss, deque(batches), list(window.calls), lead, bool(batches), updates
         )
-        if not monitor.is_finishing:
+        if not monitor.is_finishing and not (is_distributed() and torch.distributed.get_rank()):
             terminal.show(verdicts.notice(verdict.loss, step, replays=bool(batches)))
 
     def _after_update(self, optimizer: Optimizer) -> None:
