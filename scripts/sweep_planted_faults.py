@@ -37,7 +37,7 @@ def plant(example, spots, number, fault, phase):
     """The spot of fault `number`, a program with that fault, and what it gives without torchsan."""
     chance = random.Random(number)
     suits = (s for s in spots if (s.takes_ids if fault is planting.bad_id else s.computes))
-    for spot in sorted((s for s in suits if s.phase == phase), key=lambda _: chance.random()):
+    for spot in sorted((s for s in suits if phase == s.phase), key=lambda _: chance.random()):
         planter = functools.partial(planting.Planter, spot, fault, number)
         program = functools.partial(architectures.train, example, around=planter)
         if not isinstance(plain := attempt(program), planting.NotPlanted):

@@ -38,7 +38,15 @@ UNSUPPORTED_SAMPLES = 2
 UNWRITTEN = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 UNWRITTEN |= {"new_empty_strided"}
 """Their values are whatever was in memory."""
-OTHER_ROUTE = {"linalg.cond", "linalg.eigvalsh", "linalg.svdvals", "masked_fill", "norm", "prod"}
+OTHER_ROUTE = {
+    "cumprod",
+    "linalg.cond",
+    "linalg.eigvalsh",
+    "linalg.svdvals",
+    "masked_fill",
+    "norm",
+    "prod",
+}
 """Under any dispatch mode PyTorch computes these in another way. They must be within rounding."""
 ROUNDINGS = 16
 NOT_CAST = {"linalg.pinv"}

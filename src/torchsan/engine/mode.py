@@ -167,7 +167,8 @@ class _Mode(dispatch.BottomMode):
         for kind in own:
             if not kind.__module__.startswith("torch.distributed"):
                 self._monitor.session.cannot_see(f"ops on the tensor subclass {kind.__name__}")
-        return NotImplemented  # The subclass goes first, and the plain ops that it runs come back here.
+        # The subclass goes first, and the plain ops that it runs come back here.
+        return NotImplemented
 
     def _before(self, plan: Plan, args: Any) -> Tensor | None:
         target = args[0] if args and plan.written[0] == "self" else None

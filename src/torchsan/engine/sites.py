@@ -59,7 +59,7 @@ class Site:
 
     @cached_property
     def _blamed(self) -> tuple[CodeType, int] | None:
-        """The user's innermost frame; in a program that is all installed, the innermost not torch's."""
+        """The user's innermost frame; if all the code is installed, the innermost not torch's."""
         users = (each for each in self._shown if not places.is_library(each[0].co_filename))
         others = (
             each for each in self._shown if "/torch/" not in each[0].co_filename.replace("\\", "/")
