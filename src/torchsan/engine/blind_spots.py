@@ -38,6 +38,11 @@ def _compiled(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
             monitor.uses_compile = True
             if monitor.settings.level == "full":
                 monitor.session.cannot_see(COMPILED)
+            elif monitor.thread.looking:
+                # A compiled function puts the dispatch keys back as it returns, which silences
+                # a mode that was switched on inside it.
+                monitor.look_away()
+                monitor.look()
         return choose(callback)
 
     return noticed
