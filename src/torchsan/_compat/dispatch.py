@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -59,11 +61,26 @@ class BottomMode(TorchDispatchMode):
 
     def decompose(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a composite op's own kernel with this mode on, so that its parts are seen."""
+        keys = (torch._C._dispatch_keys(each) for each in args if isinstance(each, Tensor))
+        key = _kernel_key(op, *(each.raw_repr() for each in keys))
         torch._C._push_on_torch_dispatch_stack(self)
         try:
-            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            return op._op_dk(key, *args, **kwargs)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernel_key(op: Any, *key_sets: int) -> Any:
+    """A composite op may have a kernel of its own for nested or sparse tensors, or for a device."""
+    c: Any = torch._C
+    keys = c.DispatchKeySet.from_raw_repr(functools.reduce(operator.or_, key_sets, 0))
+    below = keys & c._dispatch_keyset_full_after(c.DispatchKey.BackendSelect)
+    own = [below.highestPriorityTypeId()] if key_sets else []
+    if own and "Nested" in own[0].name:
+        own.append(c.DispatchKey.CompositeImplicitAutogradNestedTensor)
+    found = (key for key in own if c._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+    return next(found, c.DispatchKey.CompositeImplicitAutograd)
 
 
 def _stack() -> list[Any]:

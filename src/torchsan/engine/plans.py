@@ -106,7 +106,11 @@ COMMON_VIEWS = frozenset(("view", "t", "detach", "alias"))
 """Most views are these, inside `linear` and the like. They get the line of the op that follows."""
 
 AUTOCAST_INSIDE = _table(
-    {"_trilinear": "bilinear", "linalg_pinv": "pinverse", "_scaled_mm _scaled_mm_v2": ""}
+    {
+        "_trilinear": "bilinear",
+        "linalg_pinv": "pinverse",
+        "_scaled_mm _scaled_mm_v2 _sparse_addmm _transformer_encoder_layer_fwd": "",
+    }
 )
 """Kernels that call ops for which autocast has a rule, and the ops that may have called them."""
 
