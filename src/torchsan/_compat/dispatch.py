@@ -18,6 +18,7 @@ __all__ = ["TorchDispatchMode"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPOSITE = "CompositeImplicitAutograd"
+_SNAPSHOT = torch._C.DispatchKey.PythonTLSSnapshot
 
 without_modes = torch._C._DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunction
@@ -33,7 +34,7 @@ def with_modes() -> Iterator[None]:
     keys = torch._C.DispatchKey
     with (
         torch._C._SetExcludeDispatchKeyGuard(keys.Python, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.PythonTLSSnapshot, False),
+        torch._C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False),
         torch._C._EnableTorchFunction(),
     ):
         yield
@@ -65,7 +66,9 @@ class BottomMode(TorchDispatchMode):
         key = _kernel_key(op, *(each.raw_repr() for each in keys))
         torch._C._push_on_torch_dispatch_stack(self)
         try:
-            return op._op_dk(key, *args, **kwargs)
+            # Without the snapshot key, torch 2.11 fails an internal assert at the first part.
+            with torch._C._SetExcludeDispatchKeyGuard(_SNAPSHOT, False):
+                return op._op_dk(key, *args, **kwargs)
         finally:
             torch._C._pop_torch_dispatch_stack(None)
 
