@@ -258,3 +258,13 @@ def test_a_healthy_run_is_unchanged_and_has_no_dispatch_mode():
         assert torch._C._len_torch_dispatch_stack() == 0
     assert run.findings == []
     assert same_state(model, reference)
+
+
+def test_a_nan_result_is_noticed_after_a_long_stretch_of_training():
+    model = Model(inside=True)
+
+    def program():
+        Loop(model)(data(40, bad=[]))
+        model.eval()(-torch.ones(2, 3)).sum().item()
+
+    assert mark(error_of(program, level="watch").location) == "inside"

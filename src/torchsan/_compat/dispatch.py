@@ -24,6 +24,8 @@ without_modes = torch._C._DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunction
 item = torch._C.TensorBase.item
 """Without the patch that `watch` puts on `Tensor.item`."""
+any_autocast = torch._C._is_any_autocast_enabled
+in_func_transform = torch._C._are_functorch_transforms_active
 mode_count = torch._C._len_torch_dispatch_stack
 set_grad_enabled = torch._C._set_grad_enabled
 

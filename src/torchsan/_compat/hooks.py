@@ -60,8 +60,8 @@ def around_modules(call: Callable[..., Any]) -> Iterator[None]:
         torch.nn.Module._compiled_call_impl = original
 
 
-def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
-    return module._call_impl
+PLAIN_CALL = "_call_impl"
+"""The method that runs a module's hooks and its `forward`."""
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -33,8 +33,7 @@ def _patch(undo: ExitStack) -> None:
 def _compiled(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @dispatch.uncompiled
     def noticed(callback: Any) -> Any:
-        monitor = active() if callback is not None else None
-        if monitor is not None:
+        if callback is not None and (monitor := active()):
             monitor.uses_compile = True
             if monitor.settings.level == "full":
                 monitor.session.cannot_see(COMPILED)

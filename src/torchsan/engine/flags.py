@@ -30,6 +30,11 @@ class Flags:
         self._streams: set[Any] = set()
         self._lock = threading.RLock()
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether a value on the CPU may be read at once, with no turn to wait for."""
+        return not (self.waiting or self.defer_on_cpu)
+
     def defers(self, tensor: Tensor) -> bool:
         return not tensor.is_cpu or self.defer_on_cpu
 
@@ -50,7 +55,7 @@ class Flags:
 
     def soon(self, values: list[Tensor], then: Then) -> None:
         """As `later`, but at once where that costs no sync."""
-        if self.waiting or self.defer_on_cpu or not all(value.is_cpu for value in values):
+        if not self.is_idle or not all(value.is_cpu for value in values):
             self.later(values, then)
         else:
             then(list(map(dispatch.item, values)))

@@ -35,6 +35,8 @@ _running = _Running()
 
 def install(monitor: Monitor) -> None:
     monitor.share(_patch)
+    if monitor.settings.level == "full":
+        monitor.share(_patch_zero_grad)
     monitor.hooks.finish.append(lambda ending: _leave_optimizer(monitor, look=False))
 
 
@@ -42,9 +44,12 @@ def _patch(undo: ExitStack) -> None:
     undo.enter_context(patched(torch.autograd, autograd.RUN_BACKWARD, _backward))
     undo.enter_context(register_optimizer_step_pre_hook(_before_step))
     undo.enter_context(register_optimizer_step_post_hook(_after_step))
-    undo.enter_context(patched(Optimizer, "zero_grad", _zero_grad))
     undo.enter_context(patched(torch.amp.GradScaler, "scale", _scale))
     undo.enter_context(patched(torch.amp.GradScaler, "step", _scaler_step))
+
+
+def _patch_zero_grad(undo: ExitStack) -> None:
+    undo.enter_context(patched(Optimizer, "zero_grad", _zero_grad))
 
 
 def gradient_values(optimizer: Optimizer) -> list[Tensor]:

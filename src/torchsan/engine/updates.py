@@ -69,7 +69,8 @@ class _Updates:
     def _check_roots(self, roots: list[Tensor], into_grad: bool) -> None:
         monitor = self._monitor
         for root in roots:
-            values = dispatch.stored_values(root)
+            is_plain = into_grad and type(root) is Tensor and root.is_cpu and not root.dim()
+            values = root if is_plain else dispatch.stored_values(root)
             if values is None:
                 continue
             defers = monitor.flags.defers(values)
@@ -78,7 +79,7 @@ class _Updates:
             is_loss = into_grad and values.numel() == 1 and not values.is_complex()
             if is_loss and defers:
                 noted = functools.partial(self._note_loss, site=monitor.sites.live())
-                monitor.flags.later([values.clone()], noted)
+                monitor.flags.later([values.detach().clone()], noted)
             elif is_loss:
                 self._note_loss([dispatch.item(values)])
             if monitor.sees_ops:
@@ -101,7 +102,7 @@ class _Updates:
     def before_update(self, optimizer: Optimizer) -> None:
         monitor = self._monitor
         gradients = steps.gradient_values(optimizer)
-        if gradients and monitor.flags.capturing(gradients[0]):
+        if gradients and not gradients[0].is_cpu and monitor.flags.capturing(gradients[0]):
             return
         norm = self._norm(gradients)
         bad = [] if math.isfinite(norm) else [g for g in gradients if not measuring.is_finite(g)]
@@ -146,6 +147,8 @@ class _Updates:
     def _norm(self, gradients: list[Tensor]) -> float:
         """The L2 norm, read together with every waiting flag. It may overflow on finite values."""
         flags = self._monitor.flags
+        if gradients and gradients[0].is_cpu and gradients[-1].is_cpu and flags.is_idle:
+            return math.hypot(*map(dispatch.item, measuring.partial_norms(gradients)))
         found: list[float] = []
         norms = measuring.partial_norms(gradients) if gradients else []
         flags.soon(norms, found.extend)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from torch import Tensor
 
 from torchsan._compat import dispatch
 from torchsan.checks.nonfinite.evidence import NAN
-from torchsan.engine import exits, intent, measuring
+from torchsan.engine import exits, intent, measuring, patches
 from torchsan.engine.ledger import sanitizer_errors
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.sites import Site
-from torchsan.engine.watch import verdicts
+from torchsan.engine.watch import taps, verdicts
 from torchsan.engine.watch.rerun import rerun
 from torchsan.engine.watch.window import KeptCall, Window
 from torchsan.findings import Finding
+
+STEADY_UPDATES = 8
 
 _INDUCTOR_INDEX = re.compile(r"index out of bounds")
 _ABOUT_NAN = re.compile(r"(?i)\bnan\b")
@@ -30,6 +33,23 @@ class Leaks:
         self._window = window
         self._waiting: tuple[str, Site, list[KeptCall]] | None = None
         self._judged: set[Site] = set()
+        self._item_patch = ExitStack()
+        self._updates = STEADY_UPDATES
+        monitor.session.undo.callback(self._item_patch.close)
+        self.expect_results()
+
+    def expect_results(self) -> None:
+        if self._updates >= STEADY_UPDATES:
+            self._item_patch.enter_context(patches.shared(taps.patch_item))
+        self._updates = 0
+
+    def after_good_update(self) -> None:
+        """Optimizers call `item` for each parameter, so steady training goes without that patch."""
+        if self._waiting is not None:
+            self.report()
+        self._updates += 1
+        if self._updates == STEADY_UPDATES:
+            self._item_patch.close()
 
     def notice(self, tensor: Tensor, words: str) -> None:
         monitor = self._monitor

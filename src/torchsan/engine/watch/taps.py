@@ -1,4 +1,4 @@
-"""The two patches that only `watch` needs: outermost module calls, and numbers read from tensors."""
+"""The patches that only `watch` needs: outermost module calls, and numbers read from tensors."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import GraphModule
 
 from torchsan._compat import autograd, dispatch, hooks
+from torchsan._compat.hooks import PLAIN_CALL
 from torchsan.engine.damage import READ
 from torchsan.engine.monitor import active
 from torchsan.engine.patches import patched
@@ -27,19 +29,21 @@ _depth = _Depth()
 def patch(undo: ExitStack) -> None:
     # Not a global forward hook: that would slow every module and make torch.compile recompile.
     undo.enter_context(hooks.around_modules(_module_call))
-    for name in ("item", "__float__"):
-        undo.enter_context(patched(Tensor, name, _read))
+    undo.enter_context(patched(Tensor, "__float__", _read))
+
+
+def patch_item(undo: ExitStack) -> None:
+    undo.enter_context(patched(Tensor, "item", _read))
 
 
 def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """A GraphModule is torch.compile's own, and uses up its arguments."""
-    call = hooks.plain_call(module)
-    if torch.compiler.is_dynamo_compiling() or _depth.in_module or isinstance(module, GraphModule):
-        return call(*args, **kwargs)
+    if is_dynamo_compiling() or _depth.in_module or isinstance(module, GraphModule):
+        return getattr(module, PLAIN_CALL)(*args, **kwargs)
     _outermost(module, args, kwargs)
     _depth.in_module = True
     try:
-        return call(*args, **kwargs)
+        return getattr(module, PLAIN_CALL)(*args, **kwargs)
     finally:
         _depth.in_module = False
 
@@ -49,7 +53,7 @@ dispatch.uncompiled(_module_call, callees=False)
 
 @dispatch.uncompiled
 def _outermost(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    monitor = None if torch.compiler.is_compiling() else active()
+    monitor = None if is_compiling() else active()
     if monitor is not None and not autograd.in_backward():
         for hook in monitor.hooks.outermost_call:
             try:
@@ -70,7 +74,7 @@ def _read(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
 
 
 def _was_read(tensor: Tensor, value: float) -> None:
-    monitor = None if torch.compiler.is_compiling() else active()
+    monitor = None if is_compiling() else active()
     if monitor is None or monitor.thread.in_optimizer:
         return
     if value != value:

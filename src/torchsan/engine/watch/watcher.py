@@ -91,6 +91,8 @@ class Watcher:
         if self._in_opening:
             self._set_level()
             self._monitor.look()
+        if not (module.training and torch.is_grad_enabled()):
+            self._leaks.expect_results()
         if self._hunt is None:
             self._window.keep_call(module, args, kwargs)
             return
@@ -136,7 +138,7 @@ class Watcher:
             if hunt is None and not verdict.explained:
                 self._trip(verdict)
         else:
-            self._leaks.report()
+            self._leaks.after_good_update()
         if verdict.optimizer is None:  # A GradScaler has skipped the step.
             self._step_ended()
             monitor.look()
@@ -185,7 +187,12 @@ class Watcher:
             hunt.updates_left -= 1
             if hunt.updates_left < 0:
                 self._give_up(hunt, f"it did not come again in the next {HUNT_STEPS} steps")
-        self._set_level()
+        if (
+            hunt is not None
+            or self._monitor.sees_ops
+            or self._monitor.settings.full_from is not None
+        ):
+            self._set_level()
 
     def _give_up(self, hunt: _Hunt, why: str) -> None:
         monitor = self._monitor

@@ -72,9 +72,7 @@ class Window:
         inputs = [each for each in args if type(each) is Tensor]
         if kwargs or len(inputs) < len(args):
             inputs = list(tensors_in([args, kwargs]))
-        if inputs and (
-            dispatch.stored_values(inputs[0]) is None or monitor.flags.capturing(inputs[0])
-        ):
+        if inputs and not self._can_keep(inputs[0]):
             return
         self._keep_buffers(module)
         for tensor in inputs:
@@ -88,7 +86,7 @@ class Window:
             self._fresh_calls += 1
         autocast = [
             (device, torch.get_autocast_dtype(device))
-            for device in self._devices
+            for device in (self._devices if dispatch.any_autocast() else ())
             if torch.is_autocast_enabled(device)
         ]
         self.calls.append(
@@ -104,6 +102,11 @@ class Window:
                 with_grad,
             )
         )
+
+    def _can_keep(self, tensor: Tensor) -> bool:
+        if type(tensor) is Tensor and tensor.is_cpu:
+            return not dispatch.in_func_transform()
+        return not (dispatch.stored_values(tensor) is None or self._monitor.flags.capturing(tensor))
 
     def _keep_buffers(self, module: nn.Module) -> None:
         if type(module).__hash__ is None:
