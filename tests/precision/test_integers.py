@@ -91,7 +91,35 @@ def true_division():
     return rows.long()
 
 
+def times_from_a_list():
+    times = torch.tensor([1.7e9 + 50 * n for n in range(1, 12)])  # culprit
+    return times[1:] - times[:-1]
+
+
+def positions_from_a_mask():
+    return (torch.ones(300).bfloat16().cumsum(0) - 1).long()  # culprit
+
+
+def pixel_grid():
+    return torch.linspace(0, 2099, 2100, dtype=torch.float16).long()  # culprit
+
+
+def loudest_sample():
+    return of(torch.int16, -32768, 5).abs().max()  # culprit
+
+
+def thresholded_difference():
+    change = of(torch.uint8, 3, 200) - of(torch.uint8, 5, 199)  # culprit
+    change[change > 30] = 255
+    return change
+
+
 FAULTY = {
+    times_from_a_list: ("lossy-cast", "float32", 1_700_000_128),
+    positions_from_a_mask: ("lossy-cast", "bfloat16", 257),
+    pixel_grid: ("lossy-cast", "float16", 2049),
+    loudest_sample: ("integer-wraparound", "int16", 32768),
+    thresholded_difference: ("integer-wraparound", "uint8", -2),
     true_division: ("lossy-cast", "float32", 2**26 + 5),
     frame_difference: ("integer-wraparound", "uint8", -2),
     stacked_frames: ("integer-wraparound", "uint8", 300),
@@ -143,7 +171,18 @@ def projected_pixels():
     return column[(column >= 0) & (column < 8)]
 
 
+def saturating_sum():
+    pixels = of(torch.uint8, 200, 3)
+    brighter = pixels + 100
+    brighter[brighter < pixels] = 255
+    return brighter
+
+
 SILENT = {
+    "a saturating sum": saturating_sum,
+    "days between times": lambda: torch.tensor([1.7e9 + 86_401 * n for n in range(9)]).diff(),
+    "repeated counts": lambda: torch.tensor([83_200_017.0] * 5 + [67_100_033.0] * 5).diff(),
+    "a running total": lambda: torch.full((9,), 301.0).bfloat16().cumsum(0).long(),
     "a label that is ignored": lambda: (of(torch.uint8, 0, 1) - 1) != 255,
     "a polynomial": polynomial,
     "deltas": deltas,

@@ -1,5 +1,7 @@
 """Running sums and updates that rounding swallows."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +46,18 @@ def moving_average_by_hand():
         average.copy_(0.999 * average + 0.001 * target)  # culprit
 
 
+def moving_average_of_a_model():
+    torch.manual_seed(0)
+    model = nn.Linear(4, 4, bias=False).bfloat16()
+    average, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), lr=0.2)
+    for _ in range(30):
+        optimizer.zero_grad()
+        (model(torch.randn(4, 4).bfloat16()) ** 2).mean().backward()
+        optimizer.step()
+        with torch.no_grad():
+            average.weight.lerp_(model.weight, 1e-4)  # culprit
+
+
 def degrees():
     ones = torch.ones(1000).bfloat16()
     torch.zeros(1).bfloat16().index_add_(0, torch.zeros(1000).long(), ones)  # culprit
@@ -67,6 +81,7 @@ FAULTY = {
     "clock": (clock, "float32"),
     "moving average": (moving_average, "bfloat16"),
     "moving average by hand": (moving_average_by_hand, "bfloat16"),
+    "moving average of a model": (moving_average_of_a_model, "bfloat16"),
     "degrees": (degrees, "bfloat16"),
     "adam": (lambda: train(1e-5), "bfloat16"),
     "foreach": (lambda: train(1e-5, foreach=True), "bfloat16"),
@@ -100,7 +115,32 @@ def eps_in_a_loop():
         torch.ones(3).bfloat16() + 1e-6
 
 
+def at_rest():
+    x = torch.zeros(3).bfloat16()
+    for _ in range(600):
+        x = x + 0.3 * (torch.tensor([0.9, 0.55, 0.3]).bfloat16() - x)
+
+
+def compensated():
+    total, owed = torch.full((1,), 4096.0).bfloat16(), torch.zeros(1).bfloat16()
+    for _ in range(100):
+        addend = 1 - owed
+        new = total + addend
+        total, owed = new, (new - total) - addend
+
+
+def compensated_in_place():
+    total, owed = torch.ones(2).bfloat16(), torch.zeros(2).bfloat16()
+    for _ in range(100):
+        old = total.clone()
+        total.add_(owed.add_(1e-3))
+        owed.add_(old.sub_(total))
+
+
 HEALTHY = {
+    "an iteration at rest": at_rest,
+    "a compensated sum": compensated,
+    "a compensated sum in place": compensated_in_place,
     "a short sum": lambda: in_place(256),
     "a series": series,
     "an iteration that converges": converging,

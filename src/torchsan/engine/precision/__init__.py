@@ -13,6 +13,7 @@ import torch
 from torchsan._compat import dispatch
 from torchsan.engine import plans
 from torchsan.engine.monitor import Kernel, Monitor
+from torchsan.engine.precision.arrivals import RoundedArrivals
 from torchsan.engine.precision.births import Births
 from torchsan.engine.precision.constants import RefusedConstants
 from torchsan.engine.precision.floats import Floats, SaturatingCasts
@@ -24,7 +25,6 @@ from torchsan.engine.precision.suspects import Suspects
 from torchsan.engine.precision.twins import Twins
 from torchsan.engine.precision.wraps import Wraps
 
-CHANGES_DTYPE = frozenset(("_to_copy", "copy"))
 ON_ACCELERATOR = (
     "integer wrap-around, lossy casts, lost updates and hidden overflows on the accelerator "
     "(--shadow looks for them, with a sync for each op)"
@@ -35,6 +35,10 @@ def install(monitor: Monitor) -> None:
     monitor.hooks.around_op.append(_Watcher(monitor).around)
 
 
+def _may_count(total: torch.Tensor) -> bool:
+    return total.numel() == 1
+
+
 class _Watcher:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -43,6 +47,7 @@ class _Watcher:
         self._twins = twins = Twins(mark + "_twin")
         self._births = births = Births(monitor)
         suspects = Suspects(monitor)
+        self._arrivals = RoundedArrivals(monitor, suspects)
         # The shadow goes first: it judges an op's own result, not a repaired one.
         self._observers: list[Observer] = [
             *([Shadow(monitor)] if settings.shadow else []),
@@ -50,6 +55,7 @@ class _Watcher:
             ScatteredSums(monitor),
             SaturatingCasts(monitor),
             RoundedIntegers(monitor, twins, suspects),
+            self._arrivals,
             Wraps(monitor, twins, suspects, births),
             Floats(monitor, twins, births),
         ]
@@ -61,15 +67,15 @@ class _Watcher:
         if plan.is_idle or plan.name in plans.UNWRITTEN | plans.ARRIVALS:
             return kernel
         twins, float32 = self._twins.alive, torch.float32
-        always = plan.name in CHANGES_DTYPE or self._monitor.settings.shadow
-        may_count = plan.name == "add"
+        always = plan.name in plans.CASTS or self._monitor.settings.shadow
+        matters = {"add": _may_count, "sub": self._arrivals.has_arrived}.get(plan.name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             # Nearly every op of a float32 program ends here.
             if (
                 args
                 and getattr(args[0], "dtype", None) is float32
-                and not (twins or always or (may_count and args[0].numel() == 1))
+                and not (twins or always or (matters and matters(args[0])))
             ):
                 return kernel(*args, **kwargs)
             return self._observe(Run(plan, args, kwargs), kernel, args, kwargs)

@@ -14,7 +14,7 @@ from torchsan.checks.nonfinite import causes
 from torchsan.checks.nonfinite.evidence import Evidence
 from torchsan.checks.precision import dtypes, floats
 from torchsan.engine.monitor import Monitor
-from torchsan.engine.plans import Plan
+from torchsan.engine.plans import CASTS, Plan
 from torchsan.engine.precision import losses
 from torchsan.engine.precision.losses import Loss
 from torchsan.engine.precision.runs import Run
@@ -97,7 +97,7 @@ def _overflow_by_ranges(evidence: Evidence) -> Fault | None:
     dtype = getattr(torch, evidence.result.dtype)
     if not dtype.is_floating_point:
         return None
-    if evidence.op in ("_to_copy", "copy"):
+    if evidence.op in CASTS:
         value = evidence[0].largest
         return floats.overflow(evidence.op, value if math.isfinite(value) else None, dtype)
     if dtype is not torch.float16 or causes.explain(evidence).code != "overflow":

@@ -14,17 +14,20 @@ from torch import Tensor
 
 from torchsan.checks.precision import dtypes, integers
 from torchsan.engine.monitor import Monitor
+from torchsan.engine.plans import CASTS
 from torchsan.engine.precision.losses import Loss
-from torchsan.engine.precision.runs import Run, ends, first, largest, share_of
+from torchsan.engine.precision.runs import Run, cast_dtypes, ends, first, largest, made_by, share_of
 from torchsan.engine.precision.suspects import Suspects
 from torchsan.engine.precision.twins import Twins
-from torchsan.engine.precision.wraps import CASTS, COMPARISONS, WIDENED, cast_dtypes
+from torchsan.engine.precision.wraps import COMPARISONS, WIDENED
 
 NARROW = dtypes.SIXTEEN_BIT | {torch.float32}
 LARGE_INTEGERS = frozenset((torch.int16, torch.int32, torch.int64))
 PROMOTERS = frozenset(["cat", "stack", "mul", "div", "add", "sub"])
 """They convert an integer operand themselves."""
 ARITHMETIC = frozenset(["mul", "div", "add", "sub", "rsub", "neg", "mm", "bmm"])
+COUNTERS = frozenset(("linspace", "cumsum"))
+"""They make positions, where their true results are whole."""
 KEEPS_INTEGERS = frozenset(("round", "floor", "trunc", "ceil"))
 PERIODIC = frozenset(("sin", "cos", "polar", "remainder", "fmod"))
 TELLS_APART = frozenset(("_unique2", "unique_consecutive", "isin"))
@@ -52,13 +55,13 @@ class RoundedIntegers:
             return run.carries(Rounded)
         if run.name in CASTS:
             source, target = cast_dtypes(run)
-            if source is torch.float32 and target is torch.int64:
-                return self._made_by(run.operands[-1], "lift_fresh")
             if source is torch.float32 and target in dtypes.SIXTEEN_BIT:
-                return self._made_by(run.operands[-1], "arange")
+                return made_by(self._monitor.origins, run.operands[-1], "arange")
             return target in NARROW and (source in LARGE_INTEGERS or source is torch.float64)
         if run.name == "arange":
             return bool(run.dtypes & NARROW)
+        if run.name in COUNTERS:
+            return bool(run.dtypes) and run.dtypes <= dtypes.SIXTEEN_BIT
         if run.name == "div" and run.dtypes <= LARGE_INTEGERS:
             return not run.bound.get("rounding_mode")
         return run.name in PROMOTERS and bool(run.dtypes & LARGE_INTEGERS and run.dtypes & NARROW)
@@ -69,13 +72,8 @@ class RoundedIntegers:
         actual = run.outputs[0]
         if earlier := run.losses(Rounded):
             self._follow(run, actual, earlier[0])
-        elif actual.dtype is torch.int64:
-            self._check_arrival(run, run.operands[-1])
         elif actual.dtype in NARROW and not run.plan.is_foreach:
             self._check(run, actual)
-
-    def _made_by(self, tensor: Tensor, op: str) -> bool:
-        return all(f".{op}." in maker.op for maker in self._monitor.origins.makers(tensor))
 
     def _check(self, run: Run, actual: Tensor) -> None:
         dtype = actual.dtype
@@ -84,7 +82,7 @@ class RoundedIntegers:
         if all(max(map(abs, ends(each))) <= end for each in sources or [actual]):
             return
         outputs = run.again(WIDENED, torch.float64)
-        if not outputs:
+        if not outputs or (run.name in COUNTERS and not _counts(run, outputs[0])):
             return
         for source in sources or outputs:
             exact, held = source.double(), source.to(dtype)
@@ -95,23 +93,12 @@ class RoundedIntegers:
                 fault = dataclasses.replace(fault, label=share_of(changed, "are rounded"))
                 merges = len(held.unique()) < len(exact.unique())
                 loss = Loss.here(self._monitor, run, fault)
-                if merges and (not sources or self._made_by(source, "arange")):
+                if merges and (not sources or made_by(self._monitor.origins, source, "arange")):
                     self._suspects.accuse(loss)
                 # `/` between integers stands for `//` often enough to be taken for a cast.
                 computes = run.name in ARITHMETIC and not run.dtypes <= LARGE_INTEGERS
                 self._carry(actual, outputs[0], Rounded(loss, merges, int(computes)))
                 return
-
-    def _check_arrival(self, run: Run, source: Tensor) -> None:
-        """`torch.Tensor(ids)` rounds before any op runs. The cast back gives it away."""
-        # Numbers that were typed in are round, in one base or the other.
-        beyond = source.abs() > dtypes.whole_numbers_end(source.dtype)
-        beyond &= source.isfinite() & (source % 1000 != 0) & (source.frexp().mantissa.abs() != 0.5)
-        if beyond.sum() > 2:
-            fault = integers.rounded(None, first(beyond, source)[0], source.dtype)
-            maker = self._monitor.origins.makers(source)[-1]
-            loss = Loss(fault, maker.site, maker.op, "input")
-            self._suspects.accuse(loss, "the rounded value is cast to an integer")
 
     def _follow(self, run: Run, actual: Tensor, earlier: Rounded) -> None:
         name, loss = run.name, earlier.loss
@@ -129,6 +116,7 @@ class RoundedIntegers:
         if damage := _damage(run, actual, exact, earlier):
             self._suspects.accuse(loss, damage)
         elif name not in PERIODIC and earlier.hops < MOST_HOPS:
+            passes_on |= name in ("add", "sub") and len(run.operands) == 1 and _is_whole(exact)
             self._carry(actual, exact, earlier._replace(hops=earlier.hops + (not passes_on)))
 
     def _carry(self, actual: Tensor, exact: Tensor, rounded: Rounded) -> None:
@@ -141,6 +129,15 @@ class RoundedIntegers:
             return
         if rounded.merges and not rounded.hops and tensor.dtype is torch.float32:
             self._suspects.accuse(rounded.loss, f"values that differed are equal in {words}")
+
+
+def _is_whole(values: Tensor) -> bool:
+    return torch.equal(values, values.round())
+
+
+def _counts(run: Run, exact: Tensor) -> bool:
+    """Whether the result is a ramp of integers, or the running count of a mask."""
+    return _is_whole(exact) and all(largest(run.before(each)) <= 1 for each in run.operands)
 
 
 def _damage(run: Run, actual: Tensor, exact: Tensor, earlier: Rounded) -> str | None:

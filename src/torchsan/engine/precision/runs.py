@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
+from torchsan.engine.origins import Origins
 from torchsan.engine.plans import ONLY_FIRST_RESULT, Plan, tensors_in
 from torchsan.engine.precision.twins import Carried
 
@@ -135,6 +136,22 @@ class Observer(Protocol):
 
 def _is_constant(tensor: Tensor) -> bool:
     return tensor.numel() == 1 and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float64)
+
+
+def cast_source(run: Run) -> Tensor:
+    return run.bound["src" if run.name == "copy" else "self"]
+
+
+def cast_dtypes(run: Run) -> tuple[torch.dtype, torch.dtype]:
+    """What a cast or a copy converts from, and to."""
+    source, own = cast_source(run), run.bound["self"]
+    if run.plan.is_foreach:
+        return source[0].dtype, source[0].dtype
+    return source.dtype, run.bound.get("dtype") or own.dtype
+
+
+def made_by(origins: Origins, tensor: Tensor, op: str) -> bool:
+    return all(f".{op}." in maker.op for maker in origins.makers(tensor))
 
 
 def first(where: Tensor, *tensors: Tensor) -> list[Any]:

@@ -20,7 +20,7 @@ from torchsan.findings import Phase
 UPDATES = frozenset(
     ["add", "sub", "lerp", "addcmul", "addcdiv", "_fused_adam", "_fused_adamw", "_fused_sgd"]
 )
-PASSES_ON = {"mul": 0, "copy": -1, "index": 0, "index_put": -1}
+PASSES_ON = {"mul": 0, "clone": 0, "copy": -1, "index": 0, "index_put": -1}
 """The other steps of a moving average and of `counts[i] += 1`, with the operand that goes on."""
 SCATTERS = frozenset(("index_add", "scatter_add", "index_put", "scatter_reduce"))
 
@@ -29,6 +29,8 @@ JUDGED_EVERY = 1000
 """Updates are judged late, because a warm-up loses its first ones in good health."""
 SUM_SHARE = 0.2
 UPDATE_SHARE = 0.6
+CONVERGED = 1 / 32
+"""An iteration that comes to rest with addends this small, beside its largest, has arrived."""
 MOST_TALLIES = 4096
 MOST_LINKS = 4
 
@@ -46,7 +48,11 @@ class Tally:
     added: float = 0
     lost: float = 0
     example: tuple[float, float] = (0, 0)
-    reported: bool = False
+    largest: float = 0
+    latest: float = 0
+    """With `largest`, of the amounts that one op was to add."""
+    settled: bool = False
+    """It was reported, or the program makes up for what it loses."""
 
 
 Links = dict[Site, int]
@@ -57,6 +63,8 @@ class RunningSums:
     def __init__(self, monitor: Monitor, mark: str) -> None:
         self._monitor = monitor
         self._mark = mark
+        self._step_mark = mark + "_step"
+        """On the difference between two states of a sum: the lines that add to that sum."""
         self._tallies: dict[Site, Tally] = {}
         monitor.hooks.finish.append(self._finish)
 
@@ -77,6 +85,7 @@ class RunningSums:
                 self._link(run.outputs[0], self._links(run.operands[PASSES_ON[run.name]]))
             return
         site = self._monitor.sites.live()
+        self._notice_compensation(run)
         totals = list(tensors_in(run.bound["self"]))
         if run.name == "add" and not run.written and site in self._links(run.operands[-1]):
             totals = run.operands[-1:]
@@ -86,8 +95,19 @@ class RunningSums:
             links[site] = links.pop(site, 0) + 1
             steps = max(steps, links[site])
             self._link(output, dict(list(links.items())[-MOST_LINKS:]))
-        if steps > 1 and (tally := self._tally(run, site)) and not tally.reported:
+        if steps > 1 and (tally := self._tally(run, site)) and not tally.settled:
             self._count(run, tally, totals, steps)
+
+    def _notice_compensation(self, run: Run) -> None:
+        """Kahan's summation takes the old total from the new, and sets that against the addend."""
+        for operand in run.operands:
+            for site in getattr(operand.untyped_storage(), self._step_mark, ()):
+                if site in self._tallies:
+                    self._tallies[site].settled = True
+        if run.name == "sub" and len(run.operands) == 2:
+            old, new = map(self._links, run.operands)
+            stepped = [site for site in old.keys() & new.keys() if abs(old[site] - new[site]) == 1]
+            setattr(run.outputs[0].untyped_storage(), self._step_mark, stepped)
 
     def _links(self, tensor: Tensor) -> Links:
         if tensor.layout is not torch.strided:
@@ -113,11 +133,14 @@ class RunningSums:
             addend = true - before
             lost = addend.abs() * (actual == before)
             added, lost_now = addend.abs().sum().item(), lost.sum().item()
-            if not math.isfinite(added):
+            at_rest = added == tally.latest and added < CONVERGED * tally.largest
+            if at_rest or not math.isfinite(added):
                 continue
+            tally.latest, tally.largest = added, max(added, tally.largest)
             tally.added += added
             tally.lost += lost_now
-            if total.requires_grad and total.is_leaf:
+            # A copy of a model that holds its moving average gets no gradients.
+            if total.is_leaf and total.grad is not None:
                 tally.kind = "weights"
             elif tally.kind == "sum" and (addend * before < 0).any():
                 tally.kind = "state"
@@ -130,9 +153,9 @@ class RunningSums:
     def _judge(self, tally: Tally) -> None:
         share = tally.lost / tally.added if tally.added else 0
         limit = SUM_SHARE if tally.kind == "sum" else UPDATE_SHARE
-        if tally.reported or tally.steps < LEAST_STEPS or share < limit:
+        if tally.settled or tally.steps < LEAST_STEPS or share < limit:
             return
-        tally.reported = True
+        tally.settled = True
         fault = rounding.lost_update(tally.kind, share, tally.steps, *tally.example, tally.dtype)
         if tally.kind == "weights" and self._loss_falls():
             fault = dataclasses.replace(fault, severity="note")

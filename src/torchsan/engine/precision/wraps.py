@@ -16,14 +16,22 @@ from torch import Tensor
 from torchsan.checks.fault import Fault
 from torchsan.checks.precision import dtypes, integers
 from torchsan.engine.monitor import Monitor
+from torchsan.engine.plans import CASTS, tensors_in
 from torchsan.engine.precision.births import Births
 from torchsan.engine.precision.losses import CLAMPS, Loss
-from torchsan.engine.precision.runs import SELECTORS, Run, ends, first, share_of
+from torchsan.engine.precision.runs import (
+    SELECTORS,
+    Run,
+    cast_dtypes,
+    cast_source,
+    ends,
+    first,
+    share_of,
+)
 from torchsan.engine.precision.suspects import Suspects
 from torchsan.engine.precision.twins import Twins
 from torchsan.findings import Remark
 
-CASTS = frozenset(("_to_copy", "copy"))
 PRODUCTS = frozenset(["mul", "pow", "prod", "cumprod"])
 """The only ops that are checked in int64, where a sum takes a hash to overflow."""
 SUMS = frozenset(
@@ -45,7 +53,9 @@ SUMS = frozenset(
     ]
 )
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-FOLLOWED = CASTS | PRODUCTS | SUMS | CLAMPS | COMPARISONS | {"abs"}
+MAY_WRAP = SUMS | {"abs"}
+FOLLOWED = CASTS | PRODUCTS | MAY_WRAP | CLAMPS | COMPARISONS
+REPLACERS = frozenset(["where", "masked_fill", "index_put"])
 READS_NO_VALUES = frozenset(
     ["full_like", "zeros_like", "ones_like", "new_full", "new_zeros", "new_ones", "fill", "zero"]
 )
@@ -86,7 +96,7 @@ class Wraps:
         if not run.dtypes or not run.dtypes <= dtypes.INTEGERS | {torch.bool}:
             return False
         return run.name in PRODUCTS or (
-            run.name in SUMS and not run.dtypes <= {torch.int64, torch.bool}
+            run.name in MAY_WRAP and not run.dtypes <= {torch.int64, torch.bool}
         )
 
     def look(self, run: Run) -> None:
@@ -99,7 +109,7 @@ class Wraps:
 
     def _check(self, run: Run, actual: Tensor) -> None:
         is_cast = run.name in CASTS
-        outputs = [_source(run)] if is_cast else run.again(WIDENED, torch.float64)
+        outputs = [cast_source(run)] if is_cast else run.again(WIDENED, torch.float64)
         if not outputs or outputs[0].numel() == 0:
             return
         low, high = dtypes.span(actual.dtype)
@@ -112,7 +122,7 @@ class Wraps:
             return
         true, got = first(wrong, exact, actual)
         if is_cast:
-            from_float = _source(run).is_floating_point()
+            from_float = cast_source(run).is_floating_point()
             fault = integers.cast_out_of_range(true, got, actual.dtype, from_float=from_float)
         else:
             fault = integers.wraparound(run.name, true, got, actual.dtype)
@@ -149,9 +159,8 @@ class Wraps:
             for each in run.losses(Wrapped):
                 self._suspects.clear(each.loss)
             return
-        selects = any(
-            id(each) in run.carried for name in SELECTORS for each in _as_list(run.bound.get(name))
-        )
+        selectors = tensors_in([run.bound.get(name) for name in SELECTORS])
+        selects = any(id(each) in run.carried for each in selectors)
         followed = (run.name in FOLLOWED or run.plan.moved) and run.outputs and not selects
         outputs = run.again(WIDENED, torch.float64, Wrapped) if followed else None
         if outputs and outputs[0].shape == run.outputs[0].shape:
@@ -201,18 +210,6 @@ class Wraps:
             self._suspects.accuse(carried.loss.loss, f"the wrong value reaches {words}")
 
 
-def _source(run: Run) -> Tensor:
-    return run.bound["src" if run.name == "copy" else "self"]
-
-
-def cast_dtypes(run: Run) -> tuple[torch.dtype, torch.dtype]:
-    """What a cast or a copy converts from, and to."""
-    source, own = _source(run), run.bound["self"]
-    if run.plan.is_foreach:
-        return source[0].dtype, source[0].dtype
-    return source.dtype, run.bound.get("dtype") or own.dtype
-
-
 def _holds(target: torch.dtype, source: torch.dtype) -> bool:
     (low, high), (least, most) = dtypes.span(target), dtypes.span(source)
     return not source.is_floating_point and low <= least and most <= high
@@ -230,7 +227,19 @@ def _shows_intent(run: Run, loss: Loss) -> bool:
         return True  # A cast nan or inf can only be found by its range.
     if true == -1 and (run.name in ("eq", "ne") or "loss" in run.name):
         return got in run.numbers(("other", "ignore_index"))  # Labels shifted down, so 0 is 255.
+    if run.name in REPLACERS:
+        return _saturates(run)
     return run.name in integers.MODULAR_OPS or integers.scrambles(_multipliers(run), again=True)
+
+
+def _saturates(run: Run) -> bool:
+    """Whether each wrapped value gives way to the end of the range, as in `s[s < a] = 255`."""
+    actual = run.outputs[0]
+    return actual.dtype in dtypes.INTEGERS and all(
+        true.shape == actual.shape
+        and (true.isnan() | (true.clamp(*dtypes.span(actual.dtype)) == actual)).all()
+        for true, _ in run.carried.values()
+    )
 
 
 def _has_coefficients(run: Run) -> bool:
@@ -255,7 +264,3 @@ def _multipliers(run: Run) -> list[int]:
     scalars = [run.before(f).item() for f in factors if isinstance(f, Tensor) and not f.dim()]
     is_scaling = len(scalars) == 1 and any(isinstance(f, Tensor) and f.dim() for f in factors)
     return [f for f in (scalars if is_scaling else factors) if isinstance(f, int)]
-
-
-def _as_list(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | tuple) else [value]
