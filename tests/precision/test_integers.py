@@ -114,7 +114,25 @@ def thresholded_difference():
     return change
 
 
+def box_filter():
+    ones = torch.ones(1, 1, 3, dtype=torch.uint8)
+    return F.conv1d(ones * 100, ones) // 3  # culprit
+
+
+def votes():
+    counts = of(torch.int8, 120)
+    return counts.index_put_((torch.zeros(9).long(),), of(torch.int8, 1), True)  # culprit
+
+
+def ignored_label_in_uint8():
+    labels = of(torch.uint8, 3, 0)
+    return labels.masked_fill(labels == 0, -100).long()  # culprit
+
+
 FAULTY = {
+    box_filter: ("integer-wraparound", "uint8", 300),
+    votes: ("integer-wraparound", "int8", 129),
+    ignored_label_in_uint8: ("integer-wraparound", "uint8", -100),
     times_from_a_list: ("lossy-cast", "float32", 1_700_000_128),
     positions_from_a_mask: ("lossy-cast", "bfloat16", 257),
     pixel_grid: ("lossy-cast", "float16", 2049),
@@ -179,6 +197,8 @@ def saturating_sum():
 
 
 SILENT = {
+    "all bits set": lambda: torch.full((2,), -1, dtype=torch.uint8),
+    "a marker that is found again": lambda: torch.full((2,), -100, dtype=torch.uint8) == -100,
     "a saturating sum": saturating_sum,
     "days between times": lambda: torch.tensor([1.7e9 + 86_401 * n for n in range(9)]).diff(),
     "repeated counts": lambda: torch.tensor([83_200_017.0] * 5 + [67_100_033.0] * 5).diff(),

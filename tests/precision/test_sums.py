@@ -58,6 +58,12 @@ def moving_average_of_a_model():
             average.weight.lerp_(model.weight, 1e-4)  # culprit
 
 
+def decay():
+    rate = torch.ones(()).bfloat16()
+    for _ in range(30):
+        rate *= 0.999  # culprit
+
+
 def degrees():
     ones = torch.ones(1000).bfloat16()
     torch.zeros(1).bfloat16().index_add_(0, torch.zeros(1000).long(), ones)  # culprit
@@ -82,6 +88,7 @@ FAULTY = {
     "moving average": (moving_average, "bfloat16"),
     "moving average by hand": (moving_average_by_hand, "bfloat16"),
     "moving average of a model": (moving_average_of_a_model, "bfloat16"),
+    "decay": (decay, "bfloat16"),
     "degrees": (degrees, "bfloat16"),
     "adam": (lambda: train(1e-5), "bfloat16"),
     "foreach": (lambda: train(1e-5, foreach=True), "bfloat16"),

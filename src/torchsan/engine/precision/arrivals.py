@@ -33,7 +33,8 @@ class RoundedArrivals:
         if run.carried or run.plan.is_foreach:
             return False
         if run.name in CASTS:
-            casts_back = cast_dtypes(run) == (torch.float32, torch.int64)
+            source, target = cast_dtypes(run)
+            casts_back = source is torch.float32 and target in (torch.int32, torch.int64)
             return casts_back and self.has_arrived(run.operands[-1])
         return (
             run.name == "sub"

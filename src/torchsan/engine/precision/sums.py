@@ -75,16 +75,18 @@ class RunningSums:
         if self._monitor.thread.in_optimizer:
             # Its moments lose addends too, and forget them by design.
             return run.name in UPDATES and run.operands[0].requires_grad
-        return run.name in UPDATES or (
-            run.name in PASSES_ON and any(map(self._links, run.operands))
-        )
+        if run.name in UPDATES or _is_decay(run):
+            return True
+        return run.name in PASSES_ON and any(map(self._links, run.operands))
 
     def look(self, run: Run) -> None:
-        if run.name in PASSES_ON:
+        site = self._monitor.sites.live()
+        # A decay is an update of its own only where nothing is added in between.
+        only_decays = _is_decay(run) and self._links(run.operands[0]).keys() <= {site}
+        if run.name in PASSES_ON and not only_decays:
             if len(run.outputs) == 1 and (run.name != "mul" or len(run.operands) == 1):
                 self._link(run.outputs[0], self._links(run.operands[PASSES_ON[run.name]]))
             return
-        site = self._monitor.sites.live()
         self._notice_compensation(run)
         totals = list(tensors_in(run.bound["self"]))
         if run.name == "add" and not run.written and site in self._links(run.operands[-1]):
@@ -172,6 +174,11 @@ class RunningSums:
     def _finish(self, ending: BaseException | None) -> None:
         for tally in self._tallies.values():
             self._judge(tally)
+
+
+def _is_decay(run: Run) -> bool:
+    factor = run.bound.get("other")
+    return run.name == "mul" and isinstance(factor, float) and 0 < abs(factor - 1) < 0.01
 
 
 class ScatteredSums:

@@ -18,7 +18,7 @@ from torchsan.checks.precision import dtypes, integers
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.plans import CASTS, tensors_in
 from torchsan.engine.precision.births import Births
-from torchsan.engine.precision.losses import CLAMPS, Loss
+from torchsan.engine.precision.losses import CLAMPS, CONSTANTS, WRITERS, Loss
 from torchsan.engine.precision.runs import (
     SELECTORS,
     Run,
@@ -53,7 +53,7 @@ SUMS = frozenset(
     ]
 )
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
-MAY_WRAP = SUMS | {"abs"}
+MAY_WRAP = SUMS | {"abs", "convolution"}
 FOLLOWED = CASTS | PRODUCTS | MAY_WRAP | CLAMPS | COMPARISONS
 REPLACERS = frozenset(["where", "masked_fill", "index_put"])
 READS_NO_VALUES = frozenset(
@@ -95,9 +95,11 @@ class Wraps:
             return target in dtypes.INTEGERS and source in WIDENED and not _holds(target, source)
         if not run.dtypes or not run.dtypes <= dtypes.INTEGERS | {torch.bool}:
             return False
-        return run.name in PRODUCTS or (
-            run.name in MAY_WRAP and not run.dtypes <= {torch.int64, torch.bool}
-        )
+        if run.name in WRITERS or run.name == "constant_pad_nd":
+            # PyTorch lets a negative constant into uint8. -1 is a common way to write 255.
+            return torch.uint8 in run.dtypes and min(run.numbers(CONSTANTS), default=0) < -1
+        may_wrap = run.name in MAY_WRAP or bool(run.bound.get("accumulate"))
+        return run.name in PRODUCTS or (may_wrap and not run.dtypes <= {torch.int64, torch.bool})
 
     def look(self, run: Run) -> None:
         if wrapped := run.losses(Wrapped):
