@@ -348,6 +348,21 @@ def test_a_write_in_place_is_blamed():
     assert mark(error_of(program, level="watch").location) == "built"
 
 
+def test_a_graph_that_is_built_on_demand_for_a_later_batch():
+    class Rings(torch.utils.data.Dataset):
+        def __getitem__(self, item):
+            edges = ring(3)
+            graph = Data(x=torch.ones(3, 2), edge_index=edges)  # built
+            edges += int(item == 4)  # written
+            return graph
+
+    def program():
+        list(DataLoader(Rings(), 2, sampler=range(6)))
+
+    assert mark(error_of(program).location) == "written"
+    assert mark(error_of(program, level="watch").location) == "built"
+
+
 def test_a_graph_from_a_file_is_blamed_on_the_load(level):
     file = io.BytesIO()
     torch.save([whole(3), Data(x=torch.ones(3, 2), edge_index=ring(4))], file)

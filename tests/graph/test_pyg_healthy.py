@@ -123,6 +123,12 @@ def types_and_labels_as_many_as_nodes():
     return torch.nn.functional.cross_entropy(logits, batch.y)
 
 
+def table_as_long_as_a_later_batch():
+    masses = torch.rand(8)
+    graphs = [whole(size, z=torch.arange(size) % 3) for size in (3, 4, 4, 4)]
+    return torch.cat([masses[batch.z] for batch in DataLoader(graphs, 2)])
+
+
 def shifted_by_hand():
     batch = Batch.from_data_list([whole(size, root=1, top=0) for size in (2, 9)])
     batch.top.add_(batch.ptr[:-1])
@@ -211,6 +217,7 @@ PROGRAMS = [
     ids_of_a_shared_table,
     pairs_of_graphs,
     types_and_labels_as_many_as_nodes,
+    table_as_long_as_a_later_batch,
     shifted_by_hand,
     pooled_and_dense,
     batch_of_batches,

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchsan._compat import modules
+
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -23,7 +25,7 @@ class ModelCall:
         self._device = next(
             (each.device for each in chain(model.parameters(), model.buffers())), None
         )
-        inner = getattr(model, "_orig_mod", model)
+        inner = modules.uncompiled(model)
         if isinstance(inner, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
             inner = inner.module
         scripted = isinstance(inner, torch.jit.ScriptModule)

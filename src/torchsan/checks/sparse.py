@@ -17,6 +17,7 @@ from torchsan.checks.fault import Fault
 from torchsan.checks.graph import ids, pointers
 from torchsan.checks.graph.causes import Stray, likely_cause
 from torchsan.checks.graph.evidence import GraphEvidence
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.checks.preconditions import Rule, precondition
 from torchsan.findings.words import counted
 
@@ -132,7 +133,7 @@ class WrongLength(Rule):
 def coordinate(
     indices: Tensor, values: Tensor, size: Sequence[int] | None = None, **_: Any
 ) -> Iterator[Rule]:
-    if indices.dim() != 2 or not indices.numel() or indices.dtype not in ids.INTEGERS:
+    if indices.dim() != 2 or not indices.numel() or indices.dtype not in INTEGERS:
         return
     if size is None:
         yield Coordinates(indices, [None] * len(indices))
@@ -157,7 +158,7 @@ def compressed(
     batch_dims = starts.dim() - 1
     if not starts.numel() or batch_dims < 0 or indices.dim() != starts.dim():
         return
-    if not {starts.dtype, indices.dtype} <= ids.INTEGERS or values.dim() < starts.dim():
+    if not {starts.dtype, indices.dtype} <= INTEGERS or values.dim() < starts.dim():
         return
     block = values.shape[batch_dims + 1 :][:2] if layout in BLOCKED else (1, 1)
     counts: list[int | None] = [None, None]

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchsan.checks.fault import Fault
 from torchsan.checks.graph.causes import REMAP, Stray, likely_cause
 from torchsan.checks.graph.evidence import GraphEvidence
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.findings.words import counted, dtype_name, number
 
-INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 SHOWN_EDGES = 8
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from torchsan.checks.graph import batches, ids
 from torchsan.checks.graph.evidence import GraphEvidence
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.engine import places
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.patches import patched
@@ -105,7 +106,7 @@ def _check_cast(monitor: Monitor, data: Any, idtype: Any = None, *_: Any, **__: 
         source, target = (a if isinstance(a, Tensor) else torch.tensor(a) for a in arrays)
     except (TypeError, ValueError, RuntimeError):
         return  # DGL fails in the same way.
-    if source.dim() == 1 and source.shape == target.shape and dtype in ids.INTEGERS:
+    if source.dim() == 1 and source.shape == target.shape and dtype in INTEGERS:
         edges = GraphEvidence("dgl", source, target, None, None)
         if fault := ids.cast_fault(edges, dtype):
             report(monitor, fault, edges, None)
@@ -114,7 +115,7 @@ def _check_cast(monitor: Monitor, data: Any, idtype: Any = None, *_: Any, **__: 
 def _check_arrays(monitor: Monitor, form: str, arrays: Any, *names: Any, **_: Any) -> None:
     source_type, name, target_type, sources, targets = names[:5]
     first, second = arrays[:2]
-    if first.dtype not in ids.INTEGERS or (form == "coo" and first.shape != second.shape):
+    if first.dtype not in INTEGERS or (form == "coo" and first.shape != second.shape):
         return  # DGL refuses these, and its error is then explained.
     monitor.session.checked[CHECKED] += 1
     _given.update({array.data_ptr(): array for array in (first, second)})
@@ -162,7 +163,7 @@ def _check_partial_use(monitor: Monitor, graph: Any, *_: Any, **__: Any) -> None
 
 
 def _check(monitor: Monitor, graph: Any, number: int | None = None, **how: Any) -> bool:
-    note = built.get(graph._graph) or built.put(graph._graph, Built())
+    note = _note_of(graph)
     valid = True
     for relation in _relations(graph):
         if found := relation.fault():
@@ -172,8 +173,12 @@ def _check(monitor: Monitor, graph: Any, number: int | None = None, **how: Any) 
     return valid
 
 
+def _note_of(graph: Any) -> Built:
+    return built.get(graph._graph) or built.put(graph._graph, Built())
+
+
 def _relations(graph: Any) -> list[Relation]:
-    note = built.get(graph._graph) or built.put(graph._graph, Built())
+    note = _note_of(graph)
     if note.relations is None:
         note.relations = dgl_graphs.relations(graph)
     return note.relations

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchsan.checks.graph import batches, features, ids
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.engine.monitor import Monitor
 from torchsan.integrations.graphs import pyg_graphs, pyg_history, pyg_shifts, pyg_suspects
 from torchsan.integrations.graphs.pyg_graphs import Flaw, dense, overrides
@@ -19,6 +20,7 @@ from torchsan.integrations.graphs.reporting import CHECKED, as_warning
 def check(monitor: Monitor, batch: Any, slices: Any, shifts: Any, graphs: Sequence[Any]) -> None:
     monitor.session.checked[CHECKED] += len(graphs)
     site = monitor.sites.live()
+    pyg_history.note_batched(graphs[0].stores[0])
     flaws: list[Flaw] = []
     for store in batch.stores:
         own, added = (t if store._key is None else t.get(store._key, {}) for t in (slices, shifts))
@@ -26,7 +28,7 @@ def check(monitor: Monitor, batch: Any, slices: Any, shifts: Any, graphs: Sequen
         pyg_history.history(store).built = pyg_history.Assignment(site, 0, batched=True)
         for key in own:
             value = store._mapping.get(key)
-            if key == "edge_index" or getattr(value, "dtype", None) in ids.INTEGERS:
+            if key == "edge_index" or getattr(value, "dtype", None) in INTEGERS:
                 built = pyg_history.assignment((_example(graphs, store, key), key))
                 pyg_history.assign(store, key, value, built.site if built else site, batched=True)
         for flaw in _size_flaws(batch, store, own, graphs):
@@ -130,7 +132,7 @@ def _of_each(
         if flaw := pyg_graphs.range_flaw(graph, part, key, edges):
             pyg_suspects.clear(part)
             yield flaw
-        elif starts and edges and values.dtype in ids.INTEGERS:
+        elif starts and edges and values.dtype in INTEGERS:
             source, target = (
                 end.long() + int(first[number])
                 for (end, _), first in zip(edges.ends, starts, strict=True)

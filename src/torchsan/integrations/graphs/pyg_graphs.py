@@ -16,6 +16,7 @@ from torchsan._compat import dispatch
 from torchsan.checks.fault import Fault
 from torchsan.checks.graph import batches, features, ids
 from torchsan.checks.graph.evidence import GraphEvidence
+from torchsan.checks.precision.dtypes import INTEGERS
 
 NODE_FEATURES = ("x", "feat", "pos", "batch", "node_type", "n_id", "node_attr", "node_feat")
 EDGE_FEATURES = ("edge_attr", "edge_weight", "edge_type")
@@ -198,6 +199,7 @@ def form_flaws(graph: Any, number: int | None = None) -> Iterator[Flaw]:
 def feature_flaws(graph: Any, number: int | None = None) -> Iterator[Flaw]:
     for store in graph.stores:
         nodes, stated_by = node_count(graph, store)
+        owner = whose(store, number)
         groups: list[tuple[Any, tuple[str, ...], int | None, Field | None]] = []
         if is_temporal(graph):
             groups.append(("edge", EVENT_FEATURES, rows(graph, store, "src"), (store, "src")))
@@ -207,12 +209,9 @@ def feature_flaws(graph: Any, number: int | None = None) -> Iterator[Flaw]:
             groups.append(("edge", EDGE_FEATURES, len(edges.source), (store, "edge_index")))
         for unit, keys, count, measure in groups:
             for key in keys:
-                if count is not None and (found := rows(graph, store, key)) not in (None, count):
-                    assert found is not None
-                    fault = features.count_fault(
-                        key, found, count, unit, whose(store, number), nodes
-                    )
-                    assert fault is not None
+                if count is None or (found := rows(graph, store, key)) is None:
+                    continue
+                if fault := features.count_fault(key, found, count, unit, owner, nodes):
                     yield Flaw(fault, subject=(store, key), measure=measure)
 
 
@@ -221,7 +220,7 @@ def crossing_flaw(graph: Any, store: Any) -> Flaw | None:
     starts = []
     for end in end_stores(graph, store):
         vector = None if end is None else dense(end._mapping.get("batch"))
-        if vector is None or vector.dim() != 1 or vector.dtype not in ids.INTEGERS:
+        if vector is None or vector.dim() != 1 or vector.dtype not in INTEGERS:
             return None
         if len(vector) != node_count(graph, end)[0] or (vector.diff() < 0).any():
             return None

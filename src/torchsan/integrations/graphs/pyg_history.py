@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchsan._compat import dispatch
 from torchsan.checks.fault import Fault
-from torchsan.checks.graph import ids
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.engine.monitor import Monitor
 from torchsan.engine.sites import Site
 from torchsan.integrations.graphs import reporting
@@ -22,6 +22,7 @@ from torchsan.integrations.graphs.pyg_graphs import Field, Flaw, dense, holds_id
 MARK = "_torchsan_graph"
 """On the storage of an attribute, so that its views lead back to the graph."""
 MOST_RECENT = 64
+MOST_FEEDERS = 256
 _WIRING = {"edge_index": "batch", "batch": "edge_index"}
 
 _order = itertools.count()
@@ -54,12 +55,15 @@ histories: Notes[History] = Notes()
 _recent: deque[weakref.ref[Any]] = deque(maxlen=MOST_RECENT)
 rewired: deque[weakref.ref[Any]] = deque(maxlen=4)
 """Batches whose edges are the program's own, until a layer has run on them."""
+feeds_batches: set[Site] = set()
+"""The call stacks that have built a graph which was then batched."""
 
 
 def forget() -> None:
     histories.clear()
     _recent.clear()
     rewired.clear()
+    feeds_batches.clear()
 
 
 def history(store: Any) -> History:
@@ -81,6 +85,20 @@ def build(store: Any, site: Site) -> None:
             carry(store, key, value, built)
 
 
+def build_for_batch(store: Any, site: Site) -> None:
+    """The same at less cost, for a graph that will be checked as a part of its batch."""
+    past = histories.put(store, History(Assignment(site, next(_order))))
+    if type(edges := store._mapping.get("edge_index")) is Tensor:
+        past.assignments["edge_index"] = Assignment(*past.built[:-1], dispatch.version(edges))
+        _recent.append(weakref.ref(store))
+
+
+def note_batched(store: Any) -> None:
+    built = history(store).built
+    if built and built.site and len(feeds_batches) < MOST_FEEDERS:
+        feeds_batches.add(built.site)
+
+
 def assign(store: Any, key: str, value: Any, site: Site | None, **how: Any) -> None:
     carry(store, key, value, Assignment(site, next(_order), **how))
 
@@ -90,7 +108,7 @@ def carry(store: Any, key: str, value: Any, assigned: Assignment, *, same: bool 
     past = history(store)
     past.judged.clear()
     is_ids = holds_ids(key)
-    may_index = is_ids or (assigned.batched and getattr(value, "dtype", None) in ids.INTEGERS)
+    may_index = is_ids or (assigned.batched and getattr(value, "dtype", None) in INTEGERS)
     if may_index and (values := dense(value)) is not None:
         if not same:
             assigned = Assignment(*assigned[:-1], dispatch.version(values))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torchsan._compat import dispatch
 from torchsan.engine.monitor import Monitor, active
 from torchsan.engine.patches import patched
+from torchsan.engine.sites import Site
 from torchsan.integrations.graphs import (
     pyg_batches,
     pyg_graphs,
@@ -140,16 +141,20 @@ def _constructing(initialise: Function) -> Function:
             return initialise(graph, *args, **kwargs)
         _unnoted(monitor, initialise, graph, *args, **kwargs)
         try:
-            with dispatch.without_modes():  # Not `checking`: a dataset may build a graph per item.
-                _note_built(monitor, graph)
+            site = monitor.sites.live()
+            if site in pyg_history.feeds_batches:
+                pyg_history.build_for_batch(graph._store, site)
+            else:
+                with dispatch.without_modes():  # Not `checking`: there may be very many graphs.
+                    _note_built(monitor, graph, site)
         except Exception as error:
             monitor.session.bug(error)
 
     return constructed
 
 
-def _note_built(monitor: Monitor, graph: Any) -> None:
-    store, site = graph._store, monitor.sites.live()
+def _note_built(monitor: Monitor, graph: Any, site: Site) -> None:
+    store = graph._store
     pyg_history.build(store, site)
     # A subclass's own constructor is still running, and an accelerator would have to be waited for.
     if pyg_graphs.is_plainly_valid(store) or not type(graph).__module__.startswith(_PYG):

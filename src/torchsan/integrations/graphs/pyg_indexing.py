@@ -13,6 +13,7 @@ from torchsan._compat import dispatch
 from torchsan.checks.fault import Fault
 from torchsan.checks.graph import ids
 from torchsan.checks.index.ranges import InRange
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.checks.preconditions import Rule
 from torchsan.engine.monitor import Call, Monitor
 from torchsan.engine.plans import plan_for
@@ -28,6 +29,7 @@ from torchsan.integrations.graphs.reporting import as_warning
 
 LOOKUPS = ("embedding", "_embedding_bag", "nll_loss", "one_hot", "multi_margin")
 """These ops index a model's own table or its classes, never the rows of a batch."""
+MOST_TABLES = 1024
 READS = ("index", "index_select", "gather", "embedding")
 
 
@@ -36,6 +38,8 @@ class Indexing(threading.local):
         self._monitor = monitor
         self._cause: Flaw | None = None
         """Why the index that was last seen is about to be refused."""
+        self._tables: set[tuple[str, int]] = set()
+        """Each attribute that has indexed a tensor of no batch's, with that tensor's rows."""
 
     def used(self, call: Call, rule: Rule) -> None:
         self._cause = None
@@ -75,7 +79,7 @@ class Indexing(threading.local):
 
     def leaves(self, tensor: Tensor, words: str) -> None:
         values = dense(tensor)
-        if values is None or values.dtype not in ids.INTEGERS or "saves" in words:
+        if values is None or values.dtype not in INTEGERS or "saves" in words:
             return
         held = pyg_history.holder(values)
         if held and (flaw := pyg_shifts.flaw_of(*held, values, None, False)):
@@ -89,7 +93,11 @@ class Indexing(threading.local):
         judged.add(use)
         op = plan_for(call.op).name
         is_table = op.startswith(LOOKUPS) or isinstance(call.args[0], Parameter)
-        flaw = pyg_shifts.flaw_of(store, key, index, rule.bound, is_table)
+        if pyg_shifts.is_foreign(store, key, rule.bound) and len(self._tables) < MOST_TABLES:
+            self._tables.add((key, rule.bound))
+        # Now and then a batch has just as many nodes as such a table has rows.
+        bound = None if (key, rule.bound) in self._tables else rule.bound
+        flaw = pyg_shifts.flaw_of(store, key, index, bound, is_table)
         if flaw is not None and not pyg_failures.in_layer():
             flaw = flaw._replace(fault=as_warning(flaw.fault))
         flaw = flaw or self._id_flaw(store, key, rule, op)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.checks.graph import ids, shifts
+from torchsan.checks.graph import shifts
+from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.integrations.graphs import pyg_history
 from torchsan.integrations.graphs.notes import Notes
 from torchsan.integrations.graphs.pyg_graphs import Flaw, dense, holds_ids, overrides
@@ -65,7 +66,7 @@ def _layout(batch: Any) -> Layout:
         for key, starts in _table(batch, store, "_slice_dict").items():
             found.append(("edges" if key == "edge_index" else f"rows of `{key}`", starts))
             values, shift = dense(store._mapping.get(key)), added.get(key)
-            if values is not None and values.dtype in ids.INTEGERS and isinstance(shift, Tensor):
+            if values is not None and values.dtype in INTEGERS and isinstance(shift, Tensor):
                 layout.shifts[store._key, key] = shift.reshape(len(shift), -1).t().tolist()
         for rows, starts in found:
             if isinstance(starts, Tensor) and starts.dim() == 1 and len(starts) > 2:
@@ -73,6 +74,13 @@ def _layout(batch: Any) -> Layout:
                 if numbers[-1] >= len(numbers):  # One row for each graph needs no index.
                     layout.divisions.setdefault(numbers[-1], []).append((rows, numbers))
     return layout
+
+
+def is_foreign(store: Any, key: str, bound: int) -> bool:
+    """Whether the attribute is of a batch of several graphs in which nothing has `bound` rows."""
+    layout = _layout(store._parent())
+    is_batched = (store._key, key) in layout.shifts and bool(layout.divisions)
+    return is_batched and bound not in layout.divisions
 
 
 def flaw_of(store: Any, key: str, index: Tensor, bound: int | None, is_table: bool) -> Flaw | None:
