@@ -73,15 +73,17 @@ def _spread(e: Evidence) -> Fault | None:
 
 @cause("nll_loss_forward nll_loss2d_forward")
 def _class_loss(e: Evidence) -> Fault | None:
-    if e.bore != NAN:
+    if e.bore != NAN or (e.met_inf and e["weight"].shape is not None):
         return None
     ignored, target = e.options.get("ignore_index"), e["target"]
     if 0 in (target.shape or ()):
         why = "the batch is empty"
-    elif target.low == target.high == ignored or e["weight"].shape is None:
+    elif target.low == target.high == ignored or (target.low is None and e["weight"].shape is None):
         why = f"every label is the ignored value {ignored}"
-    else:
+    elif e["weight"].shape is not None:
         why = "every label is ignored or has the class weight 0"
+    else:
+        return None
     return Fault(
         "nothing-to-average",
         f"{why}, so the mean loss is 0/0",
