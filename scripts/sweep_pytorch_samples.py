@@ -38,15 +38,8 @@ UNSUPPORTED_SAMPLES = 2
 UNWRITTEN = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 UNWRITTEN |= {"new_empty_strided"}
 """Their values are whatever was in memory."""
-OTHER_ROUTE = {
-    "cumprod",
-    "linalg.cond",
-    "linalg.eigvalsh",
-    "linalg.svdvals",
-    "masked_fill",
-    "norm",
-    "prod",
-}
+OTHER_ROUTE = {"prod", "cumprod", "masked.prod", "masked_fill", "nn.LinearCrossEntropyLoss"}
+OTHER_ROUTE |= {"linalg.cond", "linalg.eigvalsh", "linalg.svdvals", "norm"}
 """Under any dispatch mode PyTorch computes these in another way. They must be within rounding."""
 ROUNDINGS = 16
 NOT_CAST = {"linalg.pinv"}

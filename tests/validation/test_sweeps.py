@@ -10,6 +10,8 @@ import sweep_pytorch_samples as samples
 import torch
 from sweeping import same_bits
 
+from torchsan.checks.fault import Fault
+from torchsan.checks.index.ranges import InRange
 from torchsan.engine import mode, sites
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,6 +57,12 @@ def test_the_sweep_notices_a_random_number_that_a_check_draws(monkeypatch):
 def test_the_sweep_notices_a_bug_in_a_check(monkeypatch):
     monkeypatch.setattr(mode, "_is_dense_on_cpu", None)
     assert "a bug in torchsan" in failures_of("exp")
+
+
+def test_the_sweep_notices_a_false_alarm(monkeypatch):
+    monkeypatch.setattr(InRange, "holds", lambda rule: False)
+    monkeypatch.setattr(InRange, "fault", lambda rule: Fault("index-out-of-range", "wolf", ""))
+    assert "false alarm index-out-of-range: wolf" in failures_of("gather")
 
 
 def test_the_sweep_notices_a_wrong_line(monkeypatch):
