@@ -14,7 +14,15 @@ from support import ROOT
 PROGRAM = "import torch\ntorch.nn.Embedding(5, 2)(torch.tensor([5]))\n"
 LOG = "RuntimeError: CUDA error: device-side assert triggered\n"
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-TORCH_NEEDS = ["torch", "torchgen", "functorch", "torch-*", "typing_extensions.py", "sympy", "mpmath"]
+TORCH_NEEDS = [
+    "torch",
+    "torchgen",
+    "functorch",
+    "torch-*",
+    "typing_extensions.py",
+    "sympy",
+    "mpmath",
+]
 
 
 def call(*command, cwd):
