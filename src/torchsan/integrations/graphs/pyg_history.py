@@ -87,9 +87,10 @@ def build(store: Any, site: Site) -> None:
 
 def build_for_batch(store: Any, site: Site) -> None:
     """The same at less cost, for a graph that will be checked as a part of its batch."""
-    past = histories.put(store, History(Assignment(site, next(_order))))
+    order = next(_order)
+    past = histories.put(store, History(Assignment(site, order)))
     if type(edges := store._mapping.get("edge_index")) is Tensor:
-        past.assignments["edge_index"] = Assignment(*past.built[:-1], dispatch.version(edges))
+        past.assignments["edge_index"] = Assignment(site, order, version=dispatch.version(edges))
         _recent.append(weakref.ref(store))
 
 
