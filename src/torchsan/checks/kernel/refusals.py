@@ -21,6 +21,7 @@ _WORDINGS: dict[Kind, tuple[str, ...]] = {
     "indices": (
         "\"nll_loss\\w*_index\" not implemented for '{dtype}'",
         "expected target dtype to be Long or Byte, but got {dtype}",
+        "(?:nll_loss|cross_entropy)\\S*: expected scalar type Long but found {dtype}",
         "argument #\\d '(?:indices|offsets)' to have one of the following .* but got {dtype}",
         "{op}\\(\\): Expected dtype int32(?:/| or )int64 for index",
         "tensors used as indices must be long",
@@ -98,13 +99,16 @@ def _patterns() -> list[tuple[Kind, re.Pattern[str]]]:
     ]
 
 
-def read(error: BaseException) -> Refusal | None:
-    """The missing kernel that `error` tells of, or None for any other error."""
+def read(error: BaseException, op: str = "") -> Refusal | None:
+    """The missing kernel that `error` tells of, or None for any other error.
+
+    `op` raised it. Some words mean a missing kernel only from certain ops.
+    """
     if not isinstance(error, _CLASSES):
         return None
     text = str(error)[:_LONGEST]
     for kind, pattern in _patterns():
-        if found := pattern.search(text):
+        if found := pattern.search(text) or pattern.match(f"{op}: {text}"):
             named = found.groupdict()
             dtype, other = _dtype(named.get("dtype")), _dtype(named.get("other"))
             return Refusal(kind, named.get("op"), named.get("backend"), dtype, other)

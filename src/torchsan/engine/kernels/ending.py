@@ -33,13 +33,13 @@ _OPERATORS: dict[type, str] = {
 
 
 def explain(monitor: Monitor, error: Exception) -> None:
-    refusal = refusals.read(error)
-    if refusal is None or any(each.finding.family == "kernel" for each in sanitizer_errors(error)):
-        return
     trace = places.without_own_frames(error.__traceback__)
-    if trace is None:
+    if trace is None or any(each.finding.family == "kernel" for each in sanitizer_errors(error)):
         return
     frames = [frame for frame, _ in traceback.walk_tb(trace)]
+    refusal = refusals.read(error, frames[-1].f_code.co_name)
+    if refusal is None:
+        return
     site = Site.of_traceback(trace)
     place = site.stack[-1]
     # The program may raise an error of its own with the same words.

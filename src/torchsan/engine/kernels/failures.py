@@ -35,7 +35,7 @@ def op_failed(monitor: Monitor, call: Call, error: Exception) -> Any:
 
 def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
     """Gives the repaired result, or NotImplemented to let `error` through; or raises a finding."""
-    refusal = refusals.read(error)
+    refusal = refusals.read(error, getattr(call.op, "__name__", ""))
     if refusal is None:
         return NotImplemented
     task = _task(call)
