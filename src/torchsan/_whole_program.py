@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import importlib.metadata
@@ -18,7 +19,7 @@ from torchsan import repro
 from torchsan._features import equip
 from torchsan._offspring import Offspring
 from torchsan._shared_report import rank_by_scheduler, with_ranks, write_share
-from torchsan.engine import children, places
+from torchsan.engine import children, patches, places
 from torchsan.engine.children import EXIT_ON_FINDING
 from torchsan.engine.ledger import sanitizer_errors
 from torchsan.engine.session import Session
@@ -79,10 +80,19 @@ class WholeProgram:
             if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
                 signal.signal(signal.SIGTERM, self._terminated)
         self.session.open()
+        last_look = functools.partial(atexit.register, self._finish_checks)
+        self.session.undo.enter_context(patches.when_imported("torch", last_look))
+
+    def _finish_checks(self) -> None:
+        """Runs before the exit handlers from torch's import, which take its operators apart."""
+        if self.session.monitor is not None:
+            self.session.monitor.finish(self.ending or getattr(sys, "last_value", None))
 
     def ended_with(self, ending: BaseException, excepthook: Callable[..., object]) -> None:
         """Show the exception that ended the program: as a finding, or with `excepthook`."""
         self.ending = ending
+        if self.session.monitor is not None:
+            self.session.monitor.notice_ending(ending)
         errors = sanitizer_errors(ending)
         for error in (ending, *errors):
             error.__traceback__ = places.without_own_frames(error.__traceback__)

@@ -259,3 +259,24 @@ def test_a_forked_child_hands_in_its_finding_even_if_it_is_killed(run):
     )
     assert (outcome.status, mark(outcome.findings[0]["location"])) == (66, "culprit")
     assert outcome.stderr.count("error[") == 1
+
+
+@pytest.mark.parametrize("ending", ["model(-x).item()", "model(x, 9)"])
+def test_watch_runs_a_module_again_as_the_program_ends(run, tmp_path, ending):
+    (tmp_path / "pyproject.toml").write_text("[tool.torchsan]\nopening-ops = 0")
+    outcome = run(
+        f"""
+        import torch
+
+        class Model(torch.nn.Module):
+            def forward(self, x, shift=0):
+                return x.sqrt()[torch.arange(1) + shift]  # culprit
+
+        model, x = Model(), torch.ones(2)
+        {ending}
+        """,
+        "--level=watch",
+    )
+    (finding,) = outcome.findings
+    assert mark(finding["location"]) == "culprit"
+    assert ("= origin:" in outcome.stderr) == (finding["family"] == "index")

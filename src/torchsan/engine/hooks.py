@@ -77,6 +77,8 @@ class Hooks:
     """With a broken rule's fault, `plain=` and `raises=`. True if it has reported the cause."""
     enrich: list[Callable[[Finding, Any], Finding]] = field(default_factory=list)
     """Adds to a new finding. It also gets the `evidence` that was given to `Monitor.report`."""
+    crashed: list[Callable[[Exception], None]] = field(default_factory=list)
+    """Any exception ends the program, and has not been shown yet. May improve its finding."""
     before_finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
     """The session is closing, with this exception if any. Errors are recorded, not raised."""

@@ -77,6 +77,7 @@ class Monitor:
         """A GradScaler has scaled the loss, and will skip the update if a gradient overflows."""
         self.batches = Batches()
         self.is_finishing = False
+        self._has_crashed = False
 
     def share(self, install: patches.Installer) -> None:
         """Keep process-wide patches in place until the session ends. They find it by `active`."""
@@ -174,13 +175,21 @@ class Monitor:
         if not self.session.is_child and not self.is_finishing:
             self.session.show()
 
+    def notice_ending(self, ending: BaseException | None) -> None:
+        if isinstance(ending, Exception) and not self._has_crashed:
+            self._has_crashed = True
+            self.fire(self.hooks.crashed, ending)
+
     def finish(self, ending: BaseException | None) -> None:
+        if self.is_finishing:
+            return
         self.is_finishing = True
         self.look_away()
         with self.checking():
             self.flags.read()
         if isinstance(ending, Exception) and not isinstance(ending, SanitizerError):
             self.fire(self.hooks.program_failed, ending)
+        self.notice_ending(ending)
         self.fire(self.hooks.before_finish, ending)
         self.fire(self.hooks.finish, ending)
 

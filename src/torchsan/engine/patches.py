@@ -59,7 +59,7 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
 
 
 class _ImportWatcher:
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+    def __init__(self, name: str, callback: Callable[[], object]) -> None:
         self._name = name
         self._callback = callback
         self._searching = False
@@ -100,7 +100,7 @@ class _Loader:
         self._done()
 
 
-def when_imported(name: str, callback: Callable[[], None]) -> AbstractContextManager[object]:
+def when_imported(name: str, callback: Callable[[], object]) -> AbstractContextManager[object]:
     """Call `callback` once the program has imported the module: now, if it already has."""
     undo = ExitStack()
     if sys.modules.get(name) is not None:

@@ -14,6 +14,7 @@ import torch
 from torch.nn import Module
 
 from torchsan._compat import autograd
+from torchsan._compat.modules import plain_path
 from torchsan.engine import places
 from torchsan.engine.ignoring import EVERY_CODE, ignored_codes
 from torchsan.findings import Place
@@ -95,7 +96,7 @@ class Site:
             for path, module in outer.named_modules():
                 if module is modules[0]:
                     kind = type(module).__name__
-                    return path.replace("_orig_mod.", "") or kind, kind
+                    return plain_path(path) or kind, kind
         return None
 
     @cached_property

@@ -68,6 +68,7 @@ class Watcher:
         on.after_update.append(self._after_update)
         on.value_leaves.append(self._value_leaves)
         on.enrich.append(self._found)
+        on.crashed.append(self._crashed)
         on.before_finish.append(self._before_finish)
         self._set_level()
 
@@ -217,12 +218,14 @@ class Watcher:
             return finding
         return rescue.save(Path(folder), finding, self._window, self._optimizers)
 
+    def _crashed(self, ending: Exception) -> None:
+        if self._hunt is None:
+            symptoms.explain_error(self._monitor, self._window, ending, self._found)
+
     def _before_finish(self, ending: BaseException | None) -> None:
         if self._hunt is not None:
             self._give_up(self._hunt, "the program ended before it came again")
-        elif isinstance(ending, Exception):
-            symptoms.explain_error(self._monitor, self._window, ending, self._found)
-        else:
+        elif not isinstance(ending, Exception):
             self._leaks.report()
 
 

@@ -89,7 +89,8 @@ def build_for_batch(store: Any, site: Site) -> None:
     """The same at less cost, for a graph that will be checked as a part of its batch."""
     order = next(_order)
     past = histories.put(store, History(Assignment(site, order)))
-    if type(edges := store._mapping.get("edge_index")) is Tensor:
+    edges: Any = store._mapping.get("edge_index")
+    if type(edges) is Tensor:
         past.assignments["edge_index"] = Assignment(site, order, version=dispatch.version(edges))
         _recent.append(weakref.ref(store))
 
