@@ -144,7 +144,7 @@ IndexError                                Traceback (most recent call last)
 """,
     "rich": """\
 ╭────── Traceback (most recent call last) ──────╮
-│ /work/net.py:12 in forward                    │
+│ /data/net.py:12 in forward                    │
 │                                               │
 │   11 │   def forward(self, slots):            │
 │ ❱ 12 │   │   picked = table[slots]            │

@@ -268,3 +268,10 @@ def test_a_nan_result_is_noticed_after_a_long_stretch_of_training():
         model.eval()(-torch.ones(2, 3)).sum().item()
 
     assert mark(error_of(program, level="watch").location) == "inside"
+
+
+def test_a_handled_nan_is_silent_while_every_op_is_seen():
+    def program():
+        torch.where(torch.tensor(True), 0, torch.zeros(2) / 0).sum().item()
+
+    assert findings_of(program, level="watch", full_from=0) == []

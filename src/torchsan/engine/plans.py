@@ -153,7 +153,12 @@ def plan_for(op: Any) -> Plan:
     written = tuple(each.name for each in writes) + UNDECLARED_WRITES.get(name, ())
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     # A collective's result is not there yet when it returns.
-    is_elsewhere = op.namespace in ("profiler", "prim") or "c10d" in op.namespace
+    # FSDP's gather buffer is unwritten but for this rank's part.
+    is_elsewhere = (
+        name == "all_gather_copy_in"
+        or op.namespace in ("profiler", "prim")
+        or "c10d" in op.namespace
+    )
     return Plan(
         op=op,
         label=str(op),

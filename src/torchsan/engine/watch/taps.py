@@ -75,7 +75,8 @@ def _read(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
 
 def _was_read(tensor: Tensor, value: float) -> None:
     monitor = None if is_compiling() else active()
-    if monitor is None or monitor.thread.in_optimizer:
+    # While ops are seen, the mode notices the program's reads, and makes reads of its own.
+    if monitor is None or monitor.sees_ops or monitor.thread.in_optimizer:
         return
     if value != value:
         monitor.fire(monitor.hooks.value_leaves, tensor, READ)
