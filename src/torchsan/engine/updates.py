@@ -147,13 +147,13 @@ class _Updates:
     def _norm(self, gradients: list[Tensor]) -> float:
         """The L2 norm, read together with every waiting flag. It may overflow on finite values."""
         flags = self._monitor.flags
-        if gradients and gradients[0].is_cpu and gradients[-1].is_cpu and flags.is_idle:
-            return math.hypot(*map(dispatch.item, measuring.partial_norms(gradients)))
-        found: list[float] = []
         norms = measuring.partial_norms(gradients) if gradients else []
+        # What `soon` does on the CPU, written out: going through it costs `watch` 3% on a tiny model.
+        if gradients and gradients[0].is_cpu and gradients[-1].is_cpu and flags.is_idle:
+            return math.hypot(*map(dispatch.item, norms))
+        found: list[float] = []
         flags.soon(norms, found.extend)
-        if flags.waiting:
-            flags.read()
+        flags.read()
         return math.hypot(*found)
 
     def _is_routine(self, optimizer: Optimizer, norm: float) -> bool:
