@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 export DGLBACKEND = pytorch
 
-.PHONY: demo test test-gpu lint bench docs
+.PHONY: demo test test-slow test-gpu lint bench docs
 
 # Python 3.11 and pip are all that is needed. The demo installs only what it uses.
 .venv/.demo: pyproject.toml constraints.txt
@@ -18,7 +18,10 @@ demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile -q
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow
 
 test-gpu: .venv/.dev
 	$(BIN)/python -c "import torch; exit(0 if torch.cuda.is_available() else 'no CUDA device found')"

@@ -1,4 +1,8 @@
+import contextlib
+import gc
+import io
 import os
+import sys
 
 import pytest
 
@@ -14,9 +18,60 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA device")
 
 
+class KeptOverrides(contextlib.ExitStack):
+    """Holds on to the kernel overrides that every guard sets, which is most of its start-up."""
+
+    held = False
+
+    def hold(self):
+        import torch
+
+        import torchsan
+        from torchsan.engine import patches
+
+        shared = patches.shared
+
+        @contextlib.contextmanager
+        def shared_and_kept(install):
+            kernels = len(torch.library._impls)
+            with shared(install):
+                if len(torch.library._impls) > kernels:
+                    self.enter_context(shared(install))
+                yield
+
+        with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()):
+            patch.setattr(patches, "shared", shared_and_kept)
+            with torchsan.guard("watch"):  # It sets none that `full` does not.
+                pass
+        self.held = True
+
+    def release(self):
+        self.close()
+        self.held = False
+
+
+@pytest.fixture(scope="session")
+def kept_overrides():
+    with KeptOverrides() as kept:
+        yield kept
+
+
+@pytest.fixture(autouse=True)
+def _overrides(request, kept_overrides):
+    # What a test patches, such as `Flags.defer_on_cpu`, may change which overrides are set.
+    if "monkeypatch" in request.fixturenames or request.node.get_closest_marker("pristine"):
+        kept_overrides.release()
+    elif "torch" in sys.modules and not kept_overrides.held:
+        kept_overrides.hold()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries hold millions of objects, and each collection would visit them.
+
+
 @pytest.fixture
 def run(tmp_path):
-    """Run source text as `torchsan run OPTIONS program.py` in a new process."""
+    """Run source text as `torchsan run OPTIONS program.py` in a process of its own."""
     from support import run_program
 
     return lambda source, *options, **how: run_program(tmp_path, source, *options, **how)

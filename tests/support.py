@@ -3,17 +3,23 @@
 import json
 import linecache
 import os
+import re
 import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import fork_server
 import pytest
 
 import torchsan
 
 ROOT = Path(__file__).parents[1]
+IMPORTS_TORCH = re.compile(rb"^\s*(from|import) (\w+, )*torch\b", re.MULTILINE)
+PRELOADED = ("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
+READ_AT_START = ("PYTHON", "PYTORCH", "TORCH", "_TORCHSAN", "OMP", "MKL", "CUDA", "LC_", "LANG")
+"""A fork would not notice these variables."""
 
 
 @dataclass
@@ -32,10 +38,18 @@ class Outcome:
         return [finding for finding in self.findings if finding["severity"] != "note"]
 
 
-def cli(folder, *arguments, stdin="", env=None):
-    """Run `torchsan ARGUMENTS` in `folder`, and read `report.json` if that writes one."""
-    done = subprocess.run(
-        [sys.executable, "-m", "torchsan", *map(str, arguments)],
+def python(folder, *arguments, stdin="", env=None, fresh=False):
+    """Run `python ARGUMENTS` in `folder`: in a fork that has torch loaded, if a script imports it.
+
+    Ask for `fresh` to test how a process starts, or what it imports and when.
+    """
+    arguments = list(map(str, arguments))
+    scripts = [Path(folder, each) for each in arguments if each.endswith(".py")]
+    uses_torch = any(each.is_file() and IMPORTS_TORCH.search(each.read_bytes()) for each in scripts)
+    if uses_torch and not fresh and not any(name.startswith(READ_AT_START) for name in env or ()):
+        return fork_server.python(*arguments, cwd=folder, preload=PRELOADED, stdin=stdin, env=env)
+    return subprocess.run(
+        [sys.executable, *arguments],
         cwd=folder,
         input=stdin,
         env={**os.environ, **(env or {})},
@@ -43,6 +57,11 @@ def cli(folder, *arguments, stdin="", env=None):
         text=True,
         timeout=300,
     )
+
+
+def cli(folder, *arguments, **how):
+    """Run `torchsan ARGUMENTS` in `folder`, and read `report.json` if that writes one."""
+    done = python(folder, "-m", "torchsan", *arguments, **how)
     file = Path(folder, "report.json")
     report = json.loads(file.read_text()) if file.exists() else None
     return Outcome(done.returncode, done.stdout, done.stderr, report)

@@ -1,4 +1,4 @@
-"""`torchsan run`, in a new process, as users run it."""
+"""`torchsan run`, in a process of its own, as users run it."""
 
 import os
 import pty
@@ -69,7 +69,7 @@ torchsan: 1 error; checked 4 ops at level full
 
 
 def test_an_index_finding_comes_first_with_no_traceback(run):
-    outcome = run(BAD_ID)
+    outcome = run(BAD_ID, fresh=True)
     assert (outcome.status, outcome.stdout) == (66, "before\n")
     assert outcome.stderr.startswith(RENDERED_ID)
     assert "program.py:16 in <module>, through 2 library frames" in outcome.stderr
@@ -87,7 +87,7 @@ def test_a_nan_finding_whole(run):
 
 
 def test_a_clean_run_ends_with_one_line(run):
-    outcome = run("import torch\nprint(torch.ones(2).sum().item())")
+    outcome = run("import torch\nprint(torch.ones(2).sum().item())", fresh=True)
     assert (outcome.status, outcome.stdout, outcome.findings) == (0, "2.0\n", [])
     assert outcome.stderr == "torchsan: no findings; checked 3 ops at level full\n"
 
@@ -305,6 +305,7 @@ def test_watch_runs_a_module_again_as_the_program_ends(run, tmp_path, ending):
         {ending}
         """,
         "--level=watch",
+        fresh=True,  # The order of torch's exit handlers and torchsan's depends on the imports.
     )
     (finding,) = outcome.findings
     assert mark(finding["location"]) == "culprit"

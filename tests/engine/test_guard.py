@@ -153,6 +153,7 @@ def everything_patchable():
     )
 
 
+@pytest.mark.pristine
 @pytest.mark.parametrize("settings", [{"level": "full"}, {"level": "watch"}, {"fix": True}])
 def test_a_guard_leaves_nothing_behind(settings):
     weight = nn.Parameter(torch.ones(1))

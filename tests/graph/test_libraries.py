@@ -13,11 +13,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 def test_neither_is_imported_by_torchsan(run):
-    outcome = run("""
+    outcome = run(
+        """
         import sys, torch, torchsan
         torchsan.check_graph(torch.eye(2).to_sparse())
         print([name for name in ("dgl", "torch_geometric") if name in sys.modules])
-    """)
+        """,
+        fresh=True,
+    )
     assert (outcome.stdout, outcome.findings) == ("[]\n", [])
 
 
@@ -31,6 +34,7 @@ def test_a_library_that_is_the_first_to_import_torch_is_hooked(run):
         Batch.from_data_list([Data(edge_index=torch.tensor([[0], [2]]), num_nodes=2)])
         """,
         "--keep-going",
+        fresh=True,
     )
     assert [(f["details"]["value"], f["location"]["line"]) for f in outcome.findings] == [
         (-1, 4),

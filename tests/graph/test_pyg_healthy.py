@@ -321,6 +321,7 @@ def test_no_tensor_is_kept_alive():
         assert [reference() for reference in kept] == [None, None]
 
 
+@pytest.mark.pristine
 def test_no_patch_is_left_behind():
     owners = BaseStorage, Data, HeteroData, TemporalData, T.BaseTransform
     before = [dict(vars(owner)) for owner in owners]

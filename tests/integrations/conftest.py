@@ -1,12 +1,10 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from support import Outcome
+from support import Outcome, python
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -38,22 +36,13 @@ def job(tmp_path):
     return Job(tmp_path)
 
 
-@pytest.fixture(scope="session")
-def warm_python():
-    command = [sys.executable, PROGRAMS / "warm_python.py"]
-    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as server:
-        yield server
-
-
 @pytest.fixture
-def launch(warm_python, job):
+def launch(job):
     """Run a command line of `torchsan` or of a script, in the job's folder."""
 
     def launch(line):
         (job.folder / "store").unlink(missing_ok=True)
-        print(json.dumps([str(job.folder), line.split()]), file=warm_python.stdin, flush=True)
-        status = int(warm_python.stdout.readline())
-        stdout, stderr = ((job.folder / name).read_text() for name in ("stdout", "stderr"))
-        return Outcome(status, stdout, stderr, job.report())
+        done = python(job.folder, *(f"-m {line}" if line.startswith("torchsan ") else line).split())
+        return Outcome(done.returncode, done.stdout, done.stderr, job.report())
 
     return launch

@@ -38,7 +38,7 @@ def assert_only_the_finding(outcome, line, rank):
 def test_torchrun(job, launcher, fault):
     address = f"--master-addr 127.0.0.1 --master-port {free_port()}"
     line = f"run --level watch {launcher} --nproc-per-node 2 {address} train.py --fault {fault}"
-    outcome = cli(job.folder, *line.split())
+    outcome = cli(job.folder, *line.split(), fresh=True)
     assert_only_the_finding(outcome, fault, 1)
     assert outcome.report["checked"]["rank"] == 2
     assert job.left_running() == []
@@ -46,7 +46,7 @@ def test_torchrun(job, launcher, fault):
 
 def test_accelerate(job):
     (job.folder / "bad.py").write_text(BAD_INDEX)
-    outcome = cli(job.folder, "run", BIN / "accelerate", "launch", "--cpu", "bad.py")
+    outcome = cli(job.folder, "run", BIN / "accelerate", "launch", "--cpu", "bad.py", fresh=True)
     assert_only_the_finding(outcome, "culprit", None)
 
 

@@ -3,13 +3,11 @@
 import ast
 import dataclasses
 import gc
-import subprocess
-import sys
 import weakref
 
 import pytest
 import torch
-from support import error_of
+from support import error_of, python
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -51,7 +49,7 @@ def test_a_workers_error_gets_it_and_one_that_was_caught_does_not(run, tmp_path)
     assert "out/repro.py shows this without torchsan" in outcome.stderr
     assert "of your data it holds 1 value of `x`" in outcome.stderr
     assert "F.one_hot(x, num_classes=7)" in (tmp_path / "report.md").read_text()
-    plain = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    plain = python(tmp_path, script)
     assert "Class values must be smaller than num_classes" in plain.stderr
 
 
