@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN = .venv/bin
 export DGLBACKEND = pytorch
+# Or each process that a test starts would compile torchsan again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-gpu lint bench docs
 

@@ -8,6 +8,12 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("DGLBACKEND", "pytorch")
+# Inductor would first compile a probe for each vector extension, and headers for many kernels.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
+
+UNSHARED = ("pristine", "slow")
+"""Under these markers, as for users, each guard sets its own kernel overrides."""
 
 
 def pytest_runtest_setup(item):
@@ -59,14 +65,21 @@ def kept_overrides():
 @pytest.fixture(autouse=True)
 def _overrides(request, kept_overrides):
     # What a test patches, such as `Flags.defer_on_cpu`, may change which overrides are set.
-    if "monkeypatch" in request.fixturenames or request.node.get_closest_marker("pristine"):
+    if "monkeypatch" in request.fixturenames or any(map(request.node.get_closest_marker, UNSHARED)):
         kept_overrides.release()
     elif "torch" in sys.modules and not kept_overrides.held:
         kept_overrides.hold()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The libraries hold millions of objects, and each collection would visit them.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # The libraries hold millions of objects, and each garbage collection would visit them.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture

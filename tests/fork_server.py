@@ -71,6 +71,7 @@ def _server(preload):
 
 
 def _warm_up(preload):
+    gc.disable()
     for name in ("torchsan.cli", *preload):
         importlib.import_module(name)
     if "torch" in preload:
@@ -82,6 +83,7 @@ def _warm_up(preload):
     if hasattr(libc := ctypes.CDLL(None), "on_exit"):
         libc.on_exit(libc._exit, None)
     gc.freeze()  # A collection in a fork would copy every page that holds an object.
+    gc.enable()
 
 
 def _serve(channel):

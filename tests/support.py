@@ -3,6 +3,7 @@
 import json
 import linecache
 import os
+import random
 import re
 import subprocess
 import sys
@@ -70,6 +71,16 @@ def cli(folder, *arguments, **how):
 def run_program(folder, source, *options, arguments=(), **how):
     Path(folder, "program.py").write_text(textwrap.dedent(source).lstrip("\n"))
     return cli(folder, "run", "--report", "report.json", *options, "program.py", *arguments, **how)
+
+
+def sampled(cases, count):
+    """Parameters for a sweep: `make test` runs a seeded sample, and `make test-slow` the rest."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    quick = random.Random(0).sample(range(len(cases)), count)
+    return [
+        pytest.param(*case, marks=() if number in quick else pytest.mark.slow)
+        for number, case in enumerate(cases)
+    ]
 
 
 def error_of(program, **settings):

@@ -1,11 +1,13 @@
 """DDP and FSDP2 over gloo. The ranks are forked from a Python that has torch loaded."""
 
-import pytest
-from support import mark
+from itertools import product
 
-levels = pytest.mark.parametrize("level", ["full", "watch"])
-wrappers = pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
-sizes = pytest.mark.parametrize("ranks", [2, 4])
+import pytest
+from support import mark, sampled
+
+LEVELS, WRAPPERS, SIZES = ("full", "watch"), ("ddp", "fsdp"), (2, 4)
+levels = pytest.mark.parametrize("level", LEVELS)
+wrappers = pytest.mark.parametrize("wrapper", WRAPPERS)
 STEPS = 6
 BAD_STEP = 2
 
@@ -23,10 +25,10 @@ def assert_stopped_at(fault, outcome, job, ranks):
     ] * ranks
 
 
-@levels
-@wrappers
-@sizes
-@pytest.mark.parametrize("fault", ["forward", "backward", "index"])
+@pytest.mark.parametrize(
+    ("fault", "ranks", "wrapper", "level"),
+    sampled(product(["forward", "backward", "index"], SIZES, WRAPPERS, LEVELS), 6),
+)
 def test_a_fault_on_one_rank_gives_one_finding(launch, job, level, wrapper, ranks, fault):
     outcome = launch(
         f"torchsan run --level {level} train.py --wrapper {wrapper} --ranks {ranks} --fault {fault}"
@@ -35,7 +37,7 @@ def test_a_fault_on_one_rank_gives_one_finding(launch, job, level, wrapper, rank
 
 
 @wrappers
-@sizes
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_healthy_job_ends_with_the_same_weights(launch, job, wrapper, ranks):
     program = f"train.py --wrapper {wrapper} --ranks {ranks} --quirk scores"
     plain = launch(program)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import torchsan
 
+pytestmark = pytest.mark.pristine
 ENCODER = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
 
 

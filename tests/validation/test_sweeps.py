@@ -10,14 +10,14 @@ import sweep_architectures
 import sweep_planted_faults
 import sweep_pytorch_samples as samples
 import torch
-from support import ROOT
+from support import ROOT, sampled
 from sweeping import same_bits
 
 from torchsan.checks.fault import Fault
 from torchsan.checks.index.ranges import InRange
 from torchsan.engine import mode, sites
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.pristine]
 
 DRAWN = random.Random(0).sample(sorted(samples.SUBJECTS), 30)
 CHECKED = ["gather", "index_put", "multinomial", "nn.functional.nll_loss", "nn.Embedding"]
@@ -25,12 +25,14 @@ REROUTED = ["fft.hfftn", "linalg.pinv", "nn.functional.bilinear", "tensordot", "
 DETOURS = ["cumprod", "linalg.cond", "linalg.eigvalsh", "nn.MaxPool1d"]
 
 
-@pytest.mark.parametrize("name", sorted({*DRAWN, *CHECKED, *REROUTED, *DETOURS}))
+@pytest.mark.parametrize("name", sampled(sorted({*DRAWN, *CHECKED, *REROUTED, *DETOURS}), 6))
 def test_pytorchs_samples_are_unharmed(name):
     assert samples.sweep(samples.SUBJECTS[name], most=3).failures == []
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "resnet", "GATConv", "PNAConv"])
+@pytest.mark.parametrize(
+    "name", sampled(["llama", "t5", "resnet"], 1) + sampled(["GATConv", "PNAConv"], 1)
+)
 def test_an_architecture_is_unharmed(name):
     assert sweep_architectures.sweep(name).failures == []
 

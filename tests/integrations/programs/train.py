@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -147,6 +148,10 @@ def main():
         from torchsan.engine.flags import Flags
 
         Flags.defer_on_cpu = True
+    if options.quirk in ("one-steps", "huge"):  # A rank waits in vain, for as long as it may.
+        from torchsan.integrations.distributed import job
+
+        job.PATIENCE = timedelta(seconds=3)
     # This fills `torch.empty` with NaN, which it otherwise holds only by chance.
     if options.quirk == "unwritten":
         torch.use_deterministic_algorithms(True)
