@@ -15,9 +15,9 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.loader import DataLoader
 
 import torchsan
-from torchsan._features import equip, install
-from torchsan.engine.monitor import Monitor
-from torchsan.engine.session import Session
+from torchsan.core.monitor import Monitor
+from torchsan.core.session import Session
+from torchsan.features import equip, install
 from torchsan.settings import Settings
 
 BATCH_SIZES = (32, 128)
@@ -31,7 +31,7 @@ def seconds(work):
 
 def graph_checks_alone(session):
     session.monitor = Monitor(session)
-    install(session.monitor, ["engine.overrides", "integrations.graphs"])
+    install(session.monitor, ["intercept.overrides", "checks.graph"])
 
 
 def checked_seconds(work, features):

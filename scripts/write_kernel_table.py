@@ -15,8 +15,9 @@ import torch
 from torch.testing._internal import common_cuda
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchsan._compat.ops import op_info
+from torchsan._compat.tensors import tensors_in
 from torchsan.checks.kernel.target import TABLE, computed_in
-from torchsan.engine.plans import plan_for, tensors_in
 from torchsan.findings.words import dtype_name
 
 DTYPES = [
@@ -36,7 +37,7 @@ class OpsSeen(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
-        tensors, plan = list(tensors_in(args)), plan_for(op)
+        tensors, plan = list(tensors_in(args)), op_info(op)
         has_work = not plan.is_idle and all(each.numel() for each in tensors)
         if has_work and computed_in(tensors) == self.dtype:
             self.names.add(plan.name)

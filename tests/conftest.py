@@ -33,7 +33,7 @@ class KeptOverrides(contextlib.ExitStack):
         import torch
 
         import torchsan
-        from torchsan.engine import patches
+        from torchsan.core import patches
 
         shared = patches.shared
 
@@ -64,7 +64,7 @@ def kept_overrides():
 
 @pytest.fixture(autouse=True)
 def _overrides(request, kept_overrides):
-    # What a test patches, such as `Flags.defer_on_cpu`, may change which overrides are set.
+    # What a test patches, such as `OpLog.defer_on_cpu`, may change which overrides are set.
     if "monkeypatch" in request.fixturenames or any(map(request.node.get_closest_marker, UNSHARED)):
         kept_overrides.release()
     elif "torch" in sys.modules and not kept_overrides.held:

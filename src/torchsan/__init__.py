@@ -6,9 +6,9 @@ import importlib
 
 TYPE_CHECKING = False  # Importing `typing` would be most of this module's start-up time.
 if TYPE_CHECKING:
-    from torchsan._check_graph import check_graph
-    from torchsan._guard import guard, ignore
-    from torchsan._preflight import preflight
+    from torchsan.api.check_graph import check_graph
+    from torchsan.api.guard import guard, ignore
+    from torchsan.api.preflight import preflight
     from torchsan.findings import Finding, SanitizerError
 
 __version__ = "0.1.0"
@@ -17,11 +17,11 @@ __all__ = ["Finding", "SanitizerError", "check_graph", "guard", "ignore", "prefl
 _HOMES = {
     "Finding": "findings",
     "SanitizerError": "findings",
-    "check_graph": "_check_graph",
-    "guard": "_guard",
-    "ignore": "_guard",
+    "check_graph": "api.check_graph",
+    "guard": "api.guard",
+    "ignore": "api.guard",
     "load_ipython_extension": "integrations.ipython",
-    "preflight": "_preflight",
+    "preflight": "api.preflight",
     "unload_ipython_extension": "integrations.ipython",
 }
 

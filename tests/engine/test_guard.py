@@ -244,7 +244,7 @@ def test_a_step_that_raises_does_not_switch_the_checks_off():
 
 
 def test_a_check_that_throws_does_not_stop_the_program(monkeypatch, capsys):
-    from torchsan.engine import measuring
+    from torchsan.core import measuring
 
     monkeypatch.setattr(measuring, "measured", lambda *_: 1 / 0)
     with torchsan.guard():
@@ -262,8 +262,8 @@ def test_a_feature_whose_private_api_is_gone_is_off_and_the_rest_works(monkeypat
 
 
 def test_a_repeated_warning_is_one_finding_in_bounded_memory(capsys):
-    from torchsan.checks.fault import Fault
-    from torchsan.engine.monitor import active
+    from torchsan.core.fault import Fault
+    from torchsan.core.monitor import active
 
     fault = Fault("overflow", "message", "hint", severity="warning")
     with torchsan.guard() as run:

@@ -480,7 +480,7 @@ def test_a_comment_on_the_line_that_built_it_silences_it():
 
 
 def test_the_graph_is_blamed_where_flags_are_read_later(monkeypatch):
-    monkeypatch.setattr("torchsan.engine.flags.Flags.defer_on_cpu", True)
+    monkeypatch.setattr("torchsan.core.oplog.OpLog.defer_on_cpu", True)
 
     def program():
         graph = Data(x=torch.ones(4, 2), edge_index=ring(4, 1))  # culprit

@@ -41,7 +41,7 @@ def test_a_malformed_tensor_is_refused_as_it_is_built(code, value, bound, progra
 
 @pytest.mark.parametrize(("code", "value", "bound", "program"), FAULTS)
 def test_it_is_also_found_where_flags_are_read_later(code, value, bound, program, monkeypatch):
-    monkeypatch.setattr("torchsan.engine.flags.Flags.defer_on_cpu", True)
+    monkeypatch.setattr("torchsan.core.oplog.OpLog.defer_on_cpu", True)
     assert error_of(program).details["value"] == value
 
 

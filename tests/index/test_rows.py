@@ -10,7 +10,7 @@ from support import error_of, findings_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchsan
-from torchsan.checks.preconditions import table
+from torchsan.core.preconditions import table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 each_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

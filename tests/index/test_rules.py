@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from torchsan.checks.preconditions import table
+from torchsan.core.preconditions import table
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 each_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)

@@ -59,7 +59,11 @@ def test_a_process_that_never_imports_torch_loads_and_prints_nothing(tmp_path):
         "import importlib.util\n"
         "assert importlib.util.find_spec('torch')\n"
     )
-    assert python(tmp_path, source) == (0, "['torchsan', 'torchsan._autostart']\n", "")
+    assert python(tmp_path, source) == (
+        0,
+        "['torchsan', 'torchsan.process', 'torchsan.process.autostart']\n",
+        "",
+    )
 
 
 def test_a_wrong_level_is_refused(tmp_path):

@@ -88,7 +88,7 @@ def test_a_finding_fails_its_own_test_and_is_summed_up_once(tmp_path, workers):
     assert summary.count("error[index-out-of-range]") == 1
     assert "test_bad_index[0] and 2 more" in summary
     assert "Legacy::test_method" in summary
-    assert "engine/monitor.py" not in done.stdout
+    assert "core/monitor.py" not in done.stdout
     assert "# culprit" in summary
     assert "# origin" in summary
     assert "no-such-code" in done.stdout
@@ -102,7 +102,7 @@ def test_without_the_flag_only_tests_that_ask_are_checked(tmp_path):
 
 def test_the_flag_takes_a_level(tmp_path):
     source = """
-from torchsan.engine.session import current
+from torchsan.core.session import current
 def test_level():
     assert current().settings.level == "watch"
 """

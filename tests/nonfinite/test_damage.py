@@ -273,7 +273,7 @@ def test_a_loop_with_no_optimizer_can_diverge_too():
 
 
 def test_a_huge_array_is_not_read_as_it_arrives(monkeypatch):
-    from torchsan.engine import mode
+    from torchsan.intercept import mode
 
     def program():
         missing = torch.tensor([1.0, 2.0, torch.nan])  # arrives

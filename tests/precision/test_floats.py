@@ -9,7 +9,7 @@ from support import error_of, findings_of, mark
 from torch import nn
 
 import torchsan
-from torchsan.engine.flags import Flags
+from torchsan.core.oplog import OpLog
 
 
 def half(*values):
@@ -314,6 +314,6 @@ def test_steps_that_a_scaler_skips_are_healthy(options):
 
 @pytest.mark.parametrize("program", [eps_on_an_earlier_line, additive_mask, cast_of_raw_features])
 def test_the_cause_is_found_without_a_sync_for_each_op(program, monkeypatch):
-    monkeypatch.setattr(Flags, "defer_on_cpu", True)
+    monkeypatch.setattr(OpLog, "defer_on_cpu", True)
     finding = error_of(lambda: program().tolist())
     assert (finding.code, mark(finding.location)) == (FAULTY[program][0], "culprit")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import torchsan
-from torchsan.engine.session import current
+from torchsan.core.session import current
 from torchsan.repro import builder, spool
 from torchsan.repro.case import Case
 

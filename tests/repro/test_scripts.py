@@ -8,7 +8,7 @@ from index.rows import ROWS
 from torch import nn
 
 import torchsan
-from torchsan.engine.flags import Flags
+from torchsan.core.oplog import OpLog
 
 
 @pytest.fixture(autouse=True)
@@ -173,7 +173,7 @@ def test_many_values_that_all_matter_go_into_a_safetensors_file(reproduce):
     ids=["index", "nonfinite"],
 )
 def test_the_accelerator_path_gives_a_script_too(reproduce, monkeypatch, program):
-    monkeypatch.setattr(Flags, "defer_on_cpu", True)
+    monkeypatch.setattr(OpLog, "defer_on_cpu", True)
     built = reproduce(program, then=monkeypatch.undo)
     assert built.holds == {"x": 1}
     assert built.failure()

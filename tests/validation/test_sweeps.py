@@ -13,9 +13,10 @@ import torch
 from support import ROOT, sampled
 from sweeping import same_bits
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.index.ranges import InRange
-from torchsan.engine import mode, sites
+from torchsan.core import sites
+from torchsan.core.fault import Fault
+from torchsan.intercept import mode
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.pristine]
 

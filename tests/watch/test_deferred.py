@@ -9,14 +9,14 @@ from torch import nn
 from torch.profiler import profile
 
 import torchsan
-from torchsan.engine import flags
+from torchsan.core import oplog
 
 LEVELS = pytest.mark.parametrize("level", ["full", "watch"])
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    monkeypatch.setattr(flags.Flags, "defer_on_cpu", request.param == "cpu")
+    monkeypatch.setattr(oplog.OpLog, "defer_on_cpu", request.param == "cpu")
     return request.param
 
 
@@ -34,7 +34,7 @@ def step(model, optimizer, ids, labels):
 @LEVELS
 @pytest.mark.parametrize("depth", [1, 8])
 def test_a_step_reads_from_the_device_once(level, depth, monkeypatch):
-    monkeypatch.setattr(flags.Flags, "defer_on_cpu", True)
+    monkeypatch.setattr(oplog.OpLog, "defer_on_cpu", True)
     model, ids = language_model("cpu", depth), torch.arange(10)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     lists, tolist = [], torch.Tensor.tolist

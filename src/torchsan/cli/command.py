@@ -9,8 +9,8 @@ import subprocess
 import sys
 from typing import NoReturn
 
-from torchsan import _offspring
-from torchsan._whole_program import EXIT_ON_WRONG_USAGE, WholeProgram
+from torchsan.process import child_processes
+from torchsan.process.whole_program import EXIT_ON_WRONG_USAGE, WholeProgram
 from torchsan.render import terminal
 from torchsan.settings import Settings
 
@@ -55,7 +55,7 @@ def _wait_for(argv: list[str]) -> int:
             signal.signal(number, forward)
     status = command.wait()
     # A shell dies of a signal without passing it on.
-    _offspring.stop(list(descendants))
+    child_processes.stop(list(descendants))
     return status
 
 

@@ -17,8 +17,8 @@ import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torchsan._whole_program import WholeProgram, require_torch
 from torchsan.cli import command
+from torchsan.process.whole_program import WholeProgram, require_torch
 from torchsan.settings import Settings
 
 

@@ -69,7 +69,7 @@ def run(program: str, args: tuple[str, ...], is_module: bool, **flags: Any) -> N
 
 
 def _settings(flags: dict[str, Any]) -> Settings:
-    from torchsan._whole_program import with_checked_paths
+    from torchsan.process.whole_program import with_checked_paths
 
     stored = settings_module.load(Path.cwd())
     flags["ignore"] = (*stored.ignore, *flags["ignore"])

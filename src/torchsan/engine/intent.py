@@ -6,8 +6,8 @@ import functools
 import linecache
 import re
 
+from torchsan.core.sites import Site
 from torchsan.engine import remaining
-from torchsan.engine.sites import Site
 from torchsan.findings import Place
 
 NEAR_LINES = 3

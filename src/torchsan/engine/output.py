@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from torchsan._compat import dispatch
-from torchsan.engine.monitor import Monitor, active
-from torchsan.engine.patches import patched
+from torchsan.core.monitor import Monitor, active
+from torchsan.core.patches import patched
 
 _WORD = re.compile(r"(?<![a-z])(nan|inf)(?:inity)?(?![a-z])", re.IGNORECASE)
 

@@ -14,10 +14,10 @@ from IPython.core.error import UsageError
 from rich.console import Console
 
 from torchsan import settings as settings_module
-from torchsan._features import equip
-from torchsan.engine.ledger import sanitizer_errors
-from torchsan.engine.patches import when_imported
-from torchsan.engine.session import Session
+from torchsan.core.ledger import sanitizer_errors
+from torchsan.core.patches import when_imported
+from torchsan.core.session import Session
+from torchsan.features import equip
 from torchsan.findings import SanitizerError
 from torchsan.render import terminal
 from torchsan.settings import Settings

@@ -11,7 +11,7 @@ import pytest
 import torchsan
 
 if TYPE_CHECKING:
-    from torchsan._guard import guard
+    from torchsan.api.guard import guard
     from torchsan.findings import Finding
 
 FIXTURE = "torchsan_run"
@@ -120,7 +120,7 @@ def pytest_runtest_makereport_unittest(item: pytest.Item, call: pytest.CallInfo[
     """`unittest` catches a test's error before the guard sees it, and hands it over only now."""
     if _ALARMS not in item.stash or call.excinfo is None:
         return
-    from torchsan.engine import ledger, places
+    from torchsan.core import ledger, places
 
     for error in ledger.sanitizer_errors(call.excinfo.value):
         if error.finding.cause not in {finding.cause for finding in item.stash[_ALARMS]}:

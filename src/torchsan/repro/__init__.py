@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torchsan.engine.monitor import Monitor
-    from torchsan.engine.session import Session
+    from torchsan.core.monitor import Monitor
+    from torchsan.core.session import Session
 
 
 def attach(session: Session) -> None:

@@ -15,12 +15,13 @@ from torch.utils.data import get_worker_info
 
 from torchsan import files
 from torchsan._compat import autograd
+from torchsan._compat.ops import ARRIVALS, OpInfo, op_info
+from torchsan._compat.tensors import tensors_in
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.nonfinite import causes
-from torchsan.engine.births import Birth
-from torchsan.engine.hooks import Call
-from torchsan.engine.monitor import Monitor
-from torchsan.engine.plans import ARRIVALS, Plan, plan_for, tensors_in
+from torchsan.checks.nonfinite.source import Birth
+from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Call
 from torchsan.findings import Finding, Place
 from torchsan.repro import case, spool
 from torchsan.repro.case import Case, KeptCall, KeptGraph
@@ -51,12 +52,12 @@ class Capturer:
         self._monitor.session.undo.callback(self._recent.clear)
         self._monitor.session.undo.callback(self._births.clear)
 
-    def _born(self, birth: Birth, plan: Plan, bound: dict[str, Any] | None) -> None:
+    def _born(self, birth: Birth, info: OpInfo, bound: dict[str, Any] | None) -> None:
         sizes = [size for _, size in self._births.values()]
         if len(sizes) >= MOST_BIRTHS or sum(sizes) > MOST_BYTES_OF_BIRTHS:
             return
         try:
-            calls = self._calls_at_birth(birth, plan, bound)
+            calls = self._calls_at_birth(birth, info, bound)
         except NoReproducer:
             return  # The reason comes up again if it does damage.
         size = sum(case.size_of(each.values) for call in calls for each in call.operands)
@@ -68,12 +69,12 @@ class Capturer:
                 Case(calls).save(path)
 
     def _calls_at_birth(
-        self, birth: Birth, plan: Plan, bound: dict[str, Any] | None
+        self, birth: Birth, info: OpInfo, bound: dict[str, Any] | None
     ) -> list[KeptCall]:
         location = birth.hop.site.location
         here = self._recent.at(location)
         if birth.fault is causes.NEGATIVE_DETERMINANT:
-            return _kept(seen for seen in here if seen.plan.name == "_linalg_slogdet")
+            return _kept(seen for seen in here if seen.info.name == "_linalg_slogdet")
         if birth.evidence.node and bound is None:  # The node has long since run.
             return _kept((seen for seen in here if seen.node is not None), backward=True)
         if birth.evidence.node:
@@ -82,23 +83,23 @@ class Capturer:
             return self._calls_at(location, birth.hop.op)
         target = target_of(bound)
         calls = self._recent.newest_first()
-        own = next((seen for seen in calls if seen.plan is plan and seen.target == target), None)
-        if own is not None and (own.site.location, plan.label) != (location, birth.hop.op):
+        own = next((seen for seen in calls if seen.info is info and seen.target == target), None)
+        if own is not None and (own.site.location, info.label) != (location, birth.hop.op):
             return [*self._from_blamed_to(own, birth), *self._calls_at(location, birth.hop.op)]
-        if plan.written:
+        if info.written:
             return _kept([own] if own else [])
-        return [_keep(plan, bound)]
+        return [_keep(info, bound)]
 
     def _from_blamed_to(self, last: Seen, birth: Birth) -> list[KeptCall]:
         """An earlier op is to blame, say for an eps that became 0: keep the ops in between."""
         blamed = birth.hop.op, birth.hop.site.location
-        way = self._recent.way(lambda seen: (seen.plan.label, seen.site.location) == blamed, last)
+        way = self._recent.way(lambda seen: (seen.info.label, seen.site.location) == blamed, last)
         if way is None:
             return []
         earlier = None
         for seen, argument in reversed(way):
-            earlier = argument, dataclasses.replace(_keep(seen.plan, seen.bound), earlier=earlier)
-        return [dataclasses.replace(_keep(last.plan, last.bound), earlier=earlier)]
+            earlier = argument, dataclasses.replace(_keep(seen.info, seen.bound), earlier=earlier)
+        return [dataclasses.replace(_keep(last.info, last.bound), earlier=earlier)]
 
     def _forward_call(self) -> list[KeptCall]:
         seen = self._recent.forward_of_running_node()
@@ -129,9 +130,9 @@ class Capturer:
             return self._births.get(evidence, ([], 0))[0]
         if not isinstance(evidence, Call):
             return []
-        plan = plan_for(evidence.op)
+        info = op_info(evidence.op)
         forward = self._forward_call() if autograd.in_backward() else []
-        return [*forward, _keep(plan, plan.bind(evidence.args, evidence.kwargs))]
+        return [*forward, _keep(info, info.bind(evidence.args, evidence.kwargs))]
 
     def _calls_that_took(self, birth: Birth, op: str | None) -> list[KeptCall]:
         """No op bore the value, so the script shows what the blamed op, or the next, made of it."""
@@ -143,16 +144,16 @@ class Capturer:
         takers = [
             seen
             for seen in reversed(self._recent.newest_first())
-            if not seen.plan.moved
-            and seen.plan.name not in ARRIVALS
+            if not seen.info.moved
+            and seen.info.name not in ARRIVALS
             and any(map(holds_it, tensors_in(seen.bound)))
         ]
         if not takers:
             raise NoReproducer("no op computed this value, and none that took it in was seen")
-        return _kept(sorted(takers, key=lambda seen: seen.plan.label != op))
+        return _kept(sorted(takers, key=lambda seen: seen.info.label != op))
 
     def _calls_at(self, location: Place | None, op: str | None) -> list[KeptCall]:
-        return _kept(seen for seen in self._recent.at(location) if seen.plan.label == op)
+        return _kept(seen for seen in self._recent.at(location) if seen.info.label == op)
 
 
 def _kept_graph(finding: Finding, edges: object) -> KeptGraph:
@@ -167,14 +168,14 @@ def _kept_graph(finding: Finding, edges: object) -> KeptGraph:
 
 def _kept(calls: Iterable[Seen], *, backward: bool = False) -> list[KeptCall]:
     return [
-        _keep(seen.plan, seen.bound, (seen.gradients or []) if backward else None)
+        _keep(seen.info, seen.bound, (seen.gradients or []) if backward else None)
         for seen in islice(calls, MOST_CANDIDATES)
     ]
 
 
-def _keep(plan: Plan, bound: dict[str, Any], gradients: list[Any] | None = None) -> KeptCall:
-    if plan.op.namespace != "aten":
-        raise NoReproducer(f"`{plan.label}` is not one of PyTorch's own ops")
+def _keep(info: OpInfo, bound: dict[str, Any], gradients: list[Any] | None = None) -> KeptCall:
+    if info.op.namespace != "aten":
+        raise NoReproducer(f"`{info.label}` is not one of PyTorch's own ops")
     if not all(map(is_readable, tensors_in([bound, gradients]))):
         raise NoReproducer("an operand is a nested, quantized or wrapped tensor")
-    return case.keep(plan, bound, gradients)
+    return case.keep(info, bound, gradients)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from torchsan import files
 from torchsan._compat import dispatch
-from torchsan.engine.plans import Plan, tensors_in
+from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import tensors_in
 
 MOST_BYTES = 128 << 20
 """Of one call's operands. Beyond it, the largest are replaced by zeros."""
@@ -79,16 +80,16 @@ class Case:
             return torch.load(path, weights_only=True)
 
 
-def keep(plan: Plan, bound: dict[str, Any], gradients: list[Any] | None = None) -> KeptCall:
+def keep(info: OpInfo, bound: dict[str, Any], gradients: list[Any] | None = None) -> KeptCall:
     """Copy an ATen call. For a foreach op, `bound` holds the arguments of one of its ops."""
-    schema = dispatch.schema(plan.op)
+    schema = dispatch.schema(info.op)
     name = schema.name.replace("_foreach_", "").replace("::", ".")
     positional, keywords, defaults = {}, {}, {}
     for argument in schema.arguments:
-        if argument.name in plan.outs or argument.name in _SET_UP:
+        if argument.name in info.outs or argument.name in _SET_UP:
             continue
         value = bound.get(argument.name, argument.default_value)
-        if argument.name == "scalars" and plan.name in ("addcdiv", "addcmul"):
+        if argument.name == "scalars" and info.name in ("addcdiv", "addcmul"):
             keywords["value"] = value  # The single op takes it by another name.
         elif not argument.has_default_value() and not argument.kwarg_only:
             positional[argument.name] = value

@@ -13,9 +13,9 @@ import textwrap
 from collections.abc import Mapping
 from pathlib import Path
 
-from torchsan.engine import children
 from torchsan.findings import Finding, Remark, Report
 from torchsan.findings.words import counted
+from torchsan.process import new_processes
 from torchsan.render.terminal import printable
 from torchsan.repro import folder, spool
 from torchsan.repro.spool import NoReproducer
@@ -78,7 +78,7 @@ def _verified(case_file: Path, finding: Finding) -> tuple[str, bytes, dict[str, 
 
 def _python(cwd: Path, *arguments: str | Path, stdin: str = "") -> subprocess.CompletedProcess[str]:
     # Unchecked itself, with its assertions on, and with the packages that this process found.
-    dropped = ("TORCHSAN", children.PARENT, "PYTHONOPTIMIZE")
+    dropped = ("TORCHSAN", new_processes.PARENT, "PYTHONOPTIMIZE")
     env = {name: value for name, value in os.environ.items() if name not in dropped}
     env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     try:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd, dispatch
-from torchsan.engine.hooks import Kernel
-from torchsan.engine.monitor import Monitor
-from torchsan.engine.plans import Plan, plan_for, tensors_in
-from torchsan.engine.sites import Site
+from torchsan._compat.ops import OpInfo, op_info
+from torchsan._compat.tensors import tensors_in
+from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Kernel
+from torchsan.core.sites import Site
 from torchsan.findings import Place
 from torchsan.repro.case import mapped, size_of
 
@@ -27,7 +28,7 @@ MOST_BYTES = 256 << 20
 
 @dataclass(eq=False)
 class Seen:
-    plan: Plan
+    info: OpInfo
     bound: dict[str, Any]
     """Shares the program's storages, but for what the op was about to overwrite."""
     sources: dict[int, str]
@@ -66,19 +67,19 @@ class Recent:
         return node and self._by_node().get(autograd.sequence_number(node))
 
     def around_op(self, op: Any, kernel: Kernel) -> Kernel:
-        plan = plan_for(op)
-        if plan.is_idle:
+        info = op_info(op)
+        if info.is_idle:
             return kernel
 
         def noting(*args: Any, **kwargs: Any) -> Any:
             differentiable, calls = torch.is_grad_enabled(), []
             if differentiable or not autograd.in_backward():
                 with self._monitor.checking():
-                    each_call = plan.single_calls(plan.bind(args, kwargs))
-                    calls = [self._note(plan, bound, differentiable) for bound in each_call]
+                    each_call = info.single_calls(info.bind(args, kwargs))
+                    calls = [self._note(info, bound, differentiable) for bound in each_call]
             result = kernel(*args, **kwargs)
             with self._monitor.session.contained():
-                outputs = tensors_in(args[:1] if plan.written and result is None else result)
+                outputs = tensors_in(args[:1] if info.written and result is None else result)
                 for seen, output in zip(calls, outputs, strict=False):
                     if seen is not None:
                         seen.result = _address(output)
@@ -86,11 +87,11 @@ class Recent:
 
         return noting
 
-    def _note(self, plan: Plan, bound: dict[str, Any], differentiable: bool) -> Seen | None:
+    def _note(self, info: OpInfo, bound: dict[str, Any], differentiable: bool) -> Seen | None:
         tensors = list(tensors_in(bound))
         if not all(map(is_readable, tensors)) or any(map(self._monitor.flags.capturing, tensors)):
             return None
-        written = list(tensors_in([bound.get(name) for name in plan.written]))
+        written = list(tensors_in([bound.get(name) for name in info.written]))
         # A parameter stays alive in any case.
         held = [each for each in tensors if not isinstance(each, torch.nn.Parameter)]
         size = sum(map(size_of, held + written))
@@ -108,7 +109,7 @@ class Recent:
         site, aliases = self._monitor.sites.live(), mapped(bound, Tensor, alias)
         plain = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
         sources = {address: name for name, value in plain.items() if (address := _address(value))}
-        seen = Seen(plan, aliases, sources, site, target_of(bound), node, size)
+        seen = Seen(info, aliases, sources, site, target_of(bound), node, size)
         with self._lock:
             self._calls.append(seen)
             self._size += size

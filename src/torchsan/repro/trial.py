@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torchsan._features import equip
-from torchsan.engine.births import Birth
-from torchsan.engine.session import Session
+from torchsan.checks.nonfinite.source import Birth
+from torchsan.core.session import Session
+from torchsan.features import equip
 from torchsan.findings import Finding
 from torchsan.repro.program import Program
 from torchsan.settings import Settings

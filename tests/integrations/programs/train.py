@@ -145,11 +145,11 @@ def main():
     parser.add_argument("--start", default="fork")
     options = parser.parse_args()
     if options.quirk == "deferred":  # The path that an accelerator takes.
-        from torchsan.engine.flags import Flags
+        from torchsan.core.oplog import OpLog
 
-        Flags.defer_on_cpu = True
+        OpLog.defer_on_cpu = True
     if options.quirk in ("one-steps", "huge"):  # A rank waits in vain, for as long as it may.
-        from torchsan.integrations.distributed import job
+        from torchsan.checks.distributed import job
 
         job.PATIENCE = timedelta(seconds=3)
     # This fills `torch.empty` with NaN, which it otherwise holds only by chance.

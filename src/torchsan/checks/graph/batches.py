@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.graph.ids import bad_share, describe_bad
+from torchsan.core.fault import Fault
 from torchsan.findings.words import counted
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from torchsan.checks.fault import Fault
+from torchsan.core.fault import Fault
 from torchsan.findings.words import counted
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.graph.causes import REMAP, Stray, likely_cause
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.precision.dtypes import INTEGERS
+from torchsan.core.fault import Fault
 from torchsan.findings.words import counted, dtype_name, number
 
 SHOWN_EDGES = 8

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.graph.ids import malformed
+from torchsan.core.fault import Fault
 from torchsan.findings.words import counted
 
 

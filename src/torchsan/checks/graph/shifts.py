@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
+from torchsan.core.fault import Fault
 from torchsan.findings.words import counted
 
 

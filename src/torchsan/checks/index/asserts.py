@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.index.offence import Offence
-from torchsan.checks.preconditions import Rule, precondition
+from torchsan.core.fault import Fault
+from torchsan.core.preconditions import Rule, precondition
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from torchsan.checks.fault import Context
+from torchsan.core.fault import Context
 
 # What a NaN or an infinity becomes as an int32 or an int64, by processor.
 CAST_FROM_NONFINITE = frozenset({-(2**31), 2**31 - 1, -(2**63), 2**63 - 1})

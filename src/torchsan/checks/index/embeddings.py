@@ -12,7 +12,7 @@ from torchsan.checks.index import index_causes
 from torchsan.checks.index.offence import INDEX_DTYPES
 from torchsan.checks.index.ranges import InRange, Padded, Use
 from torchsan.checks.index.sizes import Offsets
-from torchsan.checks.preconditions import Rule, precondition
+from torchsan.core.preconditions import Rule, precondition
 
 aten = torch.ops.aten
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from torchsan.checks.fault import Context
 from torchsan.checks.index.causes import (
     Overrun,
     cast_from_nonfinite,
@@ -12,6 +11,7 @@ from torchsan.checks.index.causes import (
     raw_ids,
     tokenizer_outgrew_model,
 )
+from torchsan.core.fault import Context
 
 POSITION_NAME = re.compile(r"(?<![a-z])(wpe|pe|pos(ition(al|s)?|emb[a-z]*|enc[a-z]*)?)(?![a-z])")
 TOKEN_TYPE_NAME = re.compile(r"token_type|segment")

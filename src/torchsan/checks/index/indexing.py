@@ -12,7 +12,7 @@ from torch import Tensor
 from torchsan.checks.index import index_causes
 from torchsan.checks.index.offence import INDEX_DTYPES
 from torchsan.checks.index.ranges import InRange, Use
-from torchsan.checks.preconditions import Rule, precondition
+from torchsan.core.preconditions import Rule, precondition
 
 aten = torch.ops.aten
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from torchsan.checks.fault import Context
 from torchsan.checks.index.causes import (
     Overrun,
     cast_from_nonfinite,
     raw_ids,
     tokenizer_outgrew_model,
 )
+from torchsan.core.fault import Context
 
 
 def _is_marker(found: Overrun) -> bool:

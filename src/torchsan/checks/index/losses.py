@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.index import label_causes
 from torchsan.checks.index.causes import Overrun, likely_cause
 from torchsan.checks.index.offence import INDEX_DTYPES, EachElement
 from torchsan.checks.index.ranges import InRange, Padded, Use
 from torchsan.checks.index.sizes import NotNegative
-from torchsan.checks.preconditions import Rule, precondition
+from torchsan.core.fault import Fault
+from torchsan.core.preconditions import Rule, precondition
 
 aten = torch.ops.aten
 

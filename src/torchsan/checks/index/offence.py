@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.checks.preconditions import Rule
+from torchsan.core.preconditions import Rule
 from torchsan.findings.words import dtype_name
 
 INDEX_DTYPES = frozenset({torch.int64, torch.int32})

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.index.causes import Cause, Overrun, likely_cause
 from torchsan.checks.index.offence import EachElement, Offence, counts_up, extremes
+from torchsan.core.fault import Fault
 from torchsan.findings.words import counted
 
 

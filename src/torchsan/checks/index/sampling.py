@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.index.offence import FLOAT_DTYPES, EachElement, Offence, extremes
-from torchsan.checks.preconditions import Rule, precondition
+from torchsan.core.fault import Fault
+from torchsan.core.preconditions import Rule, precondition
 from torchsan.findings.words import number
 
 aten = torch.ops.aten

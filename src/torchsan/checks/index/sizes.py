@@ -10,10 +10,10 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.index.causes import CAST_FROM_NONFINITE, NONFINITE_CAST_HINT
 from torchsan.checks.index.offence import INDEX_DTYPES, EachElement, Offence, unexpanded
-from torchsan.checks.preconditions import Rule, precondition
+from torchsan.core.fault import Fault
+from torchsan.core.preconditions import Rule, precondition
 from torchsan.findings.words import counted, dtype_name
 
 aten = torch.ops.aten

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.kernel.gap import Gap
 from torchsan.checks.kernel.routes import INTEGERS, NARROW_FLOATS, Repair, common_dtype
+from torchsan.core.fault import Fault
 from torchsan.findings import Remark
 from torchsan.findings.words import dtype_name
 

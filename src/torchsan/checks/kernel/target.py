@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.kernel import faults, refusals
 from torchsan.checks.kernel.gap import layout_of, locate
+from torchsan.core.fault import Fault
 from torchsan.findings import Remark
 from torchsan.findings.words import dtype_name
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite import derivatives, domains, reductions  # noqa: F401 (they fill the table)
 from torchsan.checks.nonfinite.evidence import Evidence
 from torchsan.checks.nonfinite.infinities import infinite_arithmetic, overflow
 from torchsan.checks.nonfinite.table import CAUSES
+from torchsan.core.fault import Fault
 
 NEGATIVE_DETERMINANT = Fault(
     "outside-domain",

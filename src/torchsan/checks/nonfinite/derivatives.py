@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite.evidence import Evidence
+from torchsan.core.fault import Fault
 
 _AT_ZERO = "add a small number under the root: `torch.sqrt(x + 1e-12)`"
 _MASK_FIRST = (

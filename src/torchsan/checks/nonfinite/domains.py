@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite.evidence import NAN, Evidence
 from torchsan.checks.nonfinite.infinities import overflow
-from torchsan.checks.nonfinite.sources import OPTIMIZER_STATE
+from torchsan.checks.nonfinite.other_causes import OPTIMIZER_STATE
 from torchsan.checks.nonfinite.table import cause
+from torchsan.core.fault import Fault
 from torchsan.findings.words import number
 
 

@@ -6,8 +6,8 @@ import math
 
 import torch
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite.evidence import NAN, Evidence
+from torchsan.core.fault import Fault
 from torchsan.findings.words import number
 
 

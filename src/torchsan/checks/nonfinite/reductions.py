@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite.evidence import NAN, NEG_INF, Evidence
 from torchsan.checks.nonfinite.infinities import overflow
 from torchsan.checks.nonfinite.table import cause
+from torchsan.core.fault import Fault
 
 
 @cause("_softmax _log_softmax _masked_softmax _safe_softmax")

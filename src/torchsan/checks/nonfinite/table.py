@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.nonfinite.evidence import Evidence
+from torchsan.core.fault import Fault
 
 Cause = Callable[[Evidence], Fault | None]
 

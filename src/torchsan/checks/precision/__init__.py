@@ -1,1 +1,134 @@
-"""Values that a dtype cannot hold: what counts as one, and the words for it."""
+"""Family `precision`: runs doubtful ops again in a wider dtype, and follows what was lost.
+
+Each observer says which calls it wants to see. Values that a dtype lost travel on as twins, so a
+fault is reported, or repaired, only where it changes a result.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torchsan._compat import dispatch, ops
+from torchsan.checks.precision.arrivals import RoundedArrivals
+from torchsan.checks.precision.constants import RefusedConstants
+from torchsan.checks.precision.float8 import SaturatingCasts
+from torchsan.checks.precision.floats import Floats
+from torchsan.checks.precision.gradients import VanishingGradients
+from torchsan.checks.precision.nan_causes import NanCauses
+from torchsan.checks.precision.rounded import RoundedIntegers
+from torchsan.checks.precision.runs import Observer, Run
+from torchsan.checks.precision.shadow import Shadow
+from torchsan.checks.precision.sums import RunningSums, ScatteredSums
+from torchsan.checks.precision.suspects import Suspects
+from torchsan.checks.precision.wide_copies import Twins
+from torchsan.checks.precision.wraps import ComparedConstants, Wraps
+from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Kernel
+
+ON_ACCELERATOR = (
+    "integer wrap-around, lossy casts, lost updates and hidden overflows on the accelerator "
+    "(--shadow looks for them, with a sync for each op)"
+)
+
+
+def install(monitor: Monitor) -> None:
+    monitor.hooks.around_op.append(_Watcher(monitor).around)
+
+
+def _may_count(total: torch.Tensor) -> bool:
+    return total.numel() == 1
+
+
+class _Watcher:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        settings, mark = monitor.settings, monitor.trails.mark
+        self._may_sync = settings.fix or settings.shadow
+        self._twins = twins = Twins(mark + "_twin")
+        self._nan_causes = nan_causes = NanCauses(monitor)
+        suspects = Suspects(monitor)
+        self._arrivals = RoundedArrivals(monitor, suspects)
+        # The shadow goes first: it judges an op's own result, not a repaired one.
+        self._observers: list[Observer] = [
+            *([Shadow(monitor)] if settings.shadow else []),
+            RunningSums(monitor, mark + "_sum"),
+            ScatteredSums(monitor),
+            SaturatingCasts(monitor),
+            RoundedIntegers(monitor, twins, suspects),
+            self._arrivals,
+            Wraps(monitor, twins, suspects, nan_causes),
+            ComparedConstants(monitor),
+            VanishingGradients(monitor),
+            Floats(monitor, twins, nan_causes),
+        ]
+        RefusedConstants(monitor, twins)
+        monitor.hooks.finish.append(lambda ending: twins.close())
+
+    def around(self, op: Any, kernel: Kernel) -> Kernel:
+        info = ops.op_info(op)
+        if info.is_idle or info.name in ops.UNWRITTEN | ops.ARRIVALS:
+            return kernel
+        twins, float32 = self._twins.alive, torch.float32
+        always = info.name in ops.CASTS or self._monitor.settings.shadow
+        matters = {"add": _may_count, "sub": self._arrivals.has_arrived}.get(info.name)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            # Nearly every op of a float32 program ends here.
+            if (
+                args
+                and getattr(args[0], "dtype", None) is float32
+                and not (twins or always or (matters and matters(args[0])))
+            ):
+                return kernel(*args, **kwargs)
+            return self._observe(Run(info, args, kwargs), kernel, args, kwargs)
+
+        return watched
+
+    def _observe(self, run: Run, kernel: Kernel, args: Any, kwargs: Any) -> Any:
+        monitor = self._monitor
+        observers: list[Observer] = []
+        try:
+            observers = self._prepare(run)
+        except Exception as error:
+            monitor.session.bug(error)
+        result = kernel(*args, **kwargs)
+        if observers or run.carried:
+            with monitor.checking():
+                run.finished(result)
+                for tensor in run.written:
+                    self._twins.overwritten(tensor)
+                if all(map(self._can_read, run.outputs)):
+                    for observer in observers:
+                        observer.look(run)
+        return result
+
+    def _prepare(self, run: Run) -> list[Observer]:
+        monitor, twins = self._monitor, self._twins
+        if monitor.thread.in_check:
+            return []
+        if twins.alive and (twinned := [each for each in run.operands if twins.on(each)]):
+            with monitor.checking():
+                run.carried = {id(t): found for t in twinned if (found := twins.carried_by(t))}
+        observers = [observer for observer in self._observers if observer.wants(run)]
+        if not observers:
+            return []
+        if not self._may_sync and any(map(monitor.flags.defers, run.operands)):
+            monitor.session.cannot_see(ON_ACCELERATOR)
+            self._nan_causes.note_constants(run)
+            return []
+        if not all(map(self._can_read, run.operands)):
+            return []
+        if run.written:
+            with monitor.checking():
+                run.keep_operands()
+        return observers
+
+    def _can_read(self, tensor: torch.Tensor) -> bool:
+        flags = self._monitor.flags
+        return (
+            tensor.layout is torch.strided
+            and dispatch.stored_values(tensor) is tensor
+            and (not flags.defers(tensor) or (self._may_sync and not flags.capturing(tensor)))
+        )

@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from torchsan.checks.fault import Fault
 from torchsan.checks.precision import dtypes
+from torchsan.core.fault import Fault
 from torchsan.findings import Remark
 from torchsan.findings.words import counted, dtype_name, number
 

@@ -1,0 +1,1 @@
+"""The public functions: `guard`, `ignore`, `preflight` and `check_graph`."""

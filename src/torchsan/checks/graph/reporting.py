@@ -1,0 +1,99 @@
+"""Reports a graph's fault at the line that built the graph, which may be long before its use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchsan._compat import dispatch
+from torchsan.checks.graph.evidence import GraphEvidence
+from torchsan.core.fault import Fault
+from torchsan.core.monitor import Monitor, active
+from torchsan.core.origins import Origin
+from torchsan.core.sites import Site
+from torchsan.findings import Remark
+
+CHECKED = "graph"
+Function = Callable[..., Any]
+
+
+def report(
+    monitor: Monitor,
+    fault: Fault,
+    edges: GraphEvidence | None,
+    built: Site | None,
+    used: Site | None = None,
+    *,
+    changed: bool = False,
+    **how: Any,
+) -> None:
+    """With `changed`, the ids were written in place since `built`: that write is to blame."""
+    used = used or monitor.sites.live()
+    if monitor.ignores(fault.code, used):
+        return
+    origin = _origin(monitor, fault, edges)
+    site, remarks = built or used, list(fault.remarks)
+    if changed and origin is not None:
+        remarks.append(Remark("note", "this changed ids in place, in the graph of", site.location))
+        site = origin.site
+    elif changed:
+        remarks.append(Remark("note", "the ids were changed in place after this line"))
+    if used.location is not None and _line(used) != _line(site):
+        remarks.append(Remark("used", "the graph was used at", used.location))
+    if origin is not None and _line(origin.site) == _line(site):
+        origin = None
+    fault = dataclasses.replace(fault, remarks=tuple(remarks))
+    monitor.report(fault, site, origin=origin, evidence=edges, **how)
+
+
+def as_warning(fault: Fault) -> Fault:
+    return dataclasses.replace(fault, severity="warning")
+
+
+def _origin(monitor: Monitor, fault: Fault, edges: GraphEvidence | None) -> Origin | None:
+    if edges is None or "end" not in fault.details:
+        return None
+    return monitor.origins.of(getattr(edges, fault.details["end"]), fault.details["value"])
+
+
+def _line(site: Site) -> tuple[str, int] | None:
+    return (site.location.file, site.location.line) if site.location else None
+
+
+def before(check: Callable[..., None]) -> Callable[[Function], Function]:
+    """For `patched`: first call `check` with the monitor and the function's arguments."""
+
+    def wrap(function: Function) -> Function:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_compiling():
+                _run(check, args, kwargs)
+            return function(*args, **kwargs)
+
+        return dispatch.uncompiled(checked, callees=False)
+
+    return wrap
+
+
+def after(check: Callable[..., None]) -> Callable[[Function], Function]:
+    """For `patched`: then call `check` with the monitor, the result and the arguments."""
+
+    def wrap(function: Function) -> Function:
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                _run(check, (result, *args), kwargs)
+            return result
+
+        return dispatch.uncompiled(checked, callees=False)
+
+    return wrap
+
+
+@dispatch.uncompiled
+def _run(check: Callable[..., None], args: Any, kwargs: Any) -> None:
+    if monitor := active():
+        with monitor.checking():
+            check(monitor, *args, **kwargs)

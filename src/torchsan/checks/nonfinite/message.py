@@ -1,0 +1,161 @@
+"""Tells a trail as a fault: the cause, the culprit's operands, and the way to the damage."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torchsan.checks.nonfinite import holders, other_causes
+from torchsan.checks.nonfinite.evidence import Evidence, Operand
+from torchsan.checks.nonfinite.source import Hop, Trail
+from torchsan.core.fault import Fault
+from torchsan.core.origins import Origin
+from torchsan.findings import Remark
+from torchsan.render.terminal import where
+
+if TYPE_CHECKING:
+    from torchsan.checks.nonfinite.held import Harm
+    from torchsan.core.monitor import Monitor
+
+SHOWN_HOPS = 5
+SHOWN_OPERANDS = 5
+_ROLES = {
+    "div": {"self": "dividend", "other": "divisor"},
+    "pow": {"self": "base"},
+    **{op: {"self": "left", "other": "right"} for op in ("add", "sub", "mul")},
+}
+"""What users call an op's arguments."""
+_TOTALS = ("sum", "mean", "mm", "addmm", "bmm")
+_GROWING = (
+    "overflow",
+    "nonfinite-result",
+    "infinite-arithmetic",
+    "log-of-zero",
+    "infinite-gradient",
+)
+
+
+def tell(harm: Harm, monitor: Monitor) -> tuple[Fault, Hop, Origin | None]:
+    """The fault, the op to blame, and where the deliberate Inf that it met was made."""
+    trail, damage = harm.trail, harm.words
+    birth, evidence = trail.birth, trail.birth.evidence
+    fault, culprit, parent = birth.cause, birth.hop, birth.parent
+    history = list(monitor.session.history or monitor.losses_before_any_update)
+    held_in = holders.of(birth, monitor)
+    if not trail.is_accident and birth.kind == "constant":
+        fault, culprit, parent = (
+            other_causes.mask_reaches_loss(trail.hops[-1].holds),
+            _entry_into_loss(trail),
+            birth,
+        )
+    elif birth.kind == "constant" and culprit.phase == "optimizer":
+        fault = other_causes.in_settings(culprit.holds)
+    elif fault.code in _GROWING:
+        fault = other_causes.diverged(history, fault) or fault
+    remarks = []
+    if held_in and trail.is_accident:
+        fault = other_causes.in_model(fault, held_in[0].kind, came_in=birth.kind == "input")
+    operands = _by_role(evidence) if birth.kind == "accident" and birth.fault is None else []
+    if operands:
+        remarks.append(_operands(evidence, operands))
+    if parent is not None and parent.kind == "presumed":
+        parent = None  # Where it was written was not seen.
+    if parent is not None and parent.hop.site.location:
+        remarks.append(
+            Remark("origin", f"{parent.hop.holds} was written at", parent.hop.site.location)
+        )
+    path = _path(trail)
+    if len(path) > 1:
+        remarks.append(Remark("path", "\n".join(_shown(path[1:]))))
+    reaches = f"{trail.hops[-1].holds} reaches {damage}"
+    at = harm.site.location
+    remarks.append(Remark("damage", f"{reaches}, at" if at else reaches, at))
+    if held_in:
+        remarks.append(holders.remark(held_in))
+    details = {
+        "value": float(birth.hop.holds),
+        "dtype": evidence.result.dtype,
+        "count": evidence.count,
+        "position": evidence.position and list(evidence.position),
+        "shape": list(evidence.result.shape or ()),
+        "operands": [dataclasses.asdict(each) for each in operands],
+        "path": [_stored(hop) for hop in path],
+        "damage": damage,
+        **fault.details,
+    }
+    told = dataclasses.replace(
+        fault,
+        label=fault.label or (_label(evidence) if culprit is birth.hop else ""),
+        details=details,
+        remarks=(*fault.remarks, *remarks),
+    )
+    return told, culprit, Origin(parent.hop.site, parent.hop.op) if parent else None
+
+
+def _by_role(evidence: Evidence) -> list[Operand]:
+    roles = _ROLES.get(evidence.op, {"self": "input"})
+    shown = evidence.operands[:SHOWN_OPERANDS]
+    return [dataclasses.replace(each, name=roles.get(each.name, each.name)) for each in shown]
+
+
+def _operands(evidence: Evidence, operands: Sequence[Operand]) -> Remark:
+    lines = list(map(str, operands))
+    if evidence.node:  # They are not what the user's line was given.
+        return Remark("derivative", "\n".join([f"it computes `{evidence.op}` of", *lines]))
+    return Remark("operands", "\n".join(lines))
+
+
+def _entry_into_loss(trail: Trail) -> Hop:
+    """The first op that spreads a masked entry over a result that should be a number."""
+    spreading = (hop for hop in trail.hops if "loss" in hop.name or hop.name in _TOTALS)
+    return next(spreading, trail.hops[-1])
+
+
+def _label(evidence: Evidence) -> str:
+    size = math.prod(evidence.result.shape or ())
+    if evidence.count is None or evidence.position is None or size == 1:
+        return ""
+    values = "gradient values" if evidence.node else "values"
+    verb = "is" if evidence.count == 1 else "are"
+    first = "at" if evidence.count == 1 else "the first at"
+    share = f"{evidence.count:,} of {size:,} {values}"
+    return f"{share} {verb} {evidence.bore}, {first} {list(evidence.position)}"
+
+
+def _path(trail: Trail) -> list[Hop]:
+    """One hop for each line and each change in what is held."""
+
+    def key(hop: Hop) -> object:
+        place = hop.site.location
+        return place and (place.file, place.line), hop.phase == "backward", hop.holds
+
+    hops = trail.hops
+    return [hop for n, hop in enumerate(hops) if n == 0 or key(hop) != key(hops[n - 1])]
+
+
+def _shown(path: list[Hop]) -> list[str]:
+    lines = []
+    for hop in path:
+        place = hop.site.location
+        how = " in the backward pass" if hop.phase == "backward" else ""
+        lines.append(
+            f"{hop.holds} after `{hop.name}`{how}" + (f" at {where(place)}" if place else "")
+        )
+    if len(lines) > SHOWN_HOPS:
+        lines[2:-2] = ["..."]
+    return lines
+
+
+def _stored(hop: Hop) -> dict[str, Any]:
+    place = hop.site.location
+    return {
+        "op": hop.op,
+        "file": place and place.file,
+        "line": place and place.line,
+        "source": place and place.source,
+        "module": hop.site.module and hop.site.module[0],
+        "phase": hop.phase,
+        "holds": hop.holds,
+    }

@@ -1,0 +1,106 @@
+"""Ids and times that a float rounded before any op ran, as in `torch.Tensor(ids)`.
+
+Their true values were never seen, so only what the program does with them gives them away.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import dispatch
+from torchsan._compat.ops import CASTS
+from torchsan.checks.precision import dtypes, integer_faults
+from torchsan.checks.precision.lost import LostValue
+from torchsan.checks.precision.rounded import NARROW
+from torchsan.checks.precision.runs import Run, cast_dtypes, ends, first, made_by
+from torchsan.checks.precision.suspects import Suspects
+from torchsan.core.monitor import Monitor
+from torchsan.core.origins import Origin
+
+BUFFERS = ("zeros", "empty")
+FEWEST_ROUNDED = 3
+FEWEST_SPACINGS = 4
+"""A difference of no more steps of the dtype than this is largely rounding."""
+
+
+class RoundedArrivals:
+    def __init__(self, monitor: Monitor, suspects: Suspects) -> None:
+        self._monitor = monitor
+        self._origins = monitor.origins
+        self._suspects = suspects
+        monitor.hooks.value_leaves.append(self._value_leaves)
+
+    def has_arrived(self, tensor: Tensor) -> bool:
+        return made_by(self._origins, tensor, "lift_fresh")
+
+    def _arrival(self, tensor: Tensor) -> Origin | None:
+        """Where its numbers came in, if all did: at once, or one by one into a buffer."""
+        makers = [m for m in self._origins.makers(tensor) if not any(op in m.op for op in BUFFERS)]
+        return makers[-1] if makers and all("lift_fresh" in m.op for m in makers) else None
+
+    def wants(self, run: Run) -> bool:
+        if run.carried or run.info.is_foreach:
+            return False
+        if run.name in CASTS:
+            source, target = cast_dtypes(run)
+            casts_back = source in NARROW and target in (torch.int32, torch.int64)
+            return casts_back and self._arrival(run.operands[-1]) is not None
+        return (
+            run.name == "sub"
+            and run.dtypes == {torch.float32}
+            and self.has_arrived(run.operands[0])
+            and all(each.numel() == 1 or self.has_arrived(each) for each in run.operands[1:])
+        )
+
+    def look(self, run: Run) -> None:
+        operand = run.operands[-1 if run.name in CASTS else 0]
+        values, maker = run.before(operand), self._arrival(operand)
+        if maker is None or (rounded := _rounded(values, maker)) is None:
+            return
+        if damage := _damage(run, values, rounded):
+            self._accuse(maker, values, rounded, damage)
+
+    def _value_leaves(self, tensor: Tensor, words: str) -> None:
+        """Large numbers are read in good health, unless the program calls them ids."""
+        if tensor.dtype not in NARROW or not self._is_plain(tensor):
+            return
+        maker = self._arrival(tensor)
+        if maker is None or not integer_faults.names_ids(maker.site.location):
+            return
+        if (rounded := _rounded(tensor, maker)) is not None:
+            self._accuse(maker, tensor, rounded, f"the rounded id reaches {words}")
+
+    def _is_plain(self, tensor: Tensor) -> bool:
+        return dispatch.stored_values(tensor) is tensor and not self._monitor.flags.defers(tensor)
+
+    def _accuse(self, maker: Origin, values: Tensor, rounded: Tensor, damage: str) -> None:
+        fault = integer_faults.rounded(None, first(rounded, values)[0], values.dtype)
+        self._suspects.accuse(LostValue(fault, maker.site, maker.op, "input"), damage)
+
+
+def _rounded(values: Tensor, maker: Origin) -> Tensor | None:
+    """The elements that have very likely lost digits, if there are enough to go by."""
+    end, are_ids = (
+        dtypes.whole_numbers_end(values.dtype),
+        integer_faults.names_ids(maker.site.location),
+    )
+    # Sizes such as 448 and 640 are beyond the end of bfloat16, and exact.
+    if max(map(abs, ends(values))) <= end or not (are_ids or values.dtype is torch.float32):
+        return None
+    values = values.float()
+    # Numbers that were typed in are round, in one base or the other.
+    rounded = (values.abs() > end) & values.isfinite()
+    rounded &= (values % 1000 != 0) & (values.frexp().mantissa.abs() != 0.5)
+    return rounded if rounded.sum() >= FEWEST_ROUNDED else None
+
+
+def _damage(run: Run, values: Tensor, rounded: Tensor) -> str | None:
+    if run.name in CASTS:
+        return "the rounded value is cast to an integer"
+    gaps = run.outputs[0].abs()
+    gaps = gaps[rounded & (gaps > 0)]
+    spacing = dtypes.spacing(first(rounded, values)[0], torch.float32)
+    if len(gaps) and gaps.median() <= FEWEST_SPACINGS * spacing:
+        return f"`sub` can give only multiples of {spacing:g}, and most gaps are about that small"
+    return None

@@ -1,0 +1,1 @@
+"""What every family builds on: events, op rules, the op log, tags and the reporter."""

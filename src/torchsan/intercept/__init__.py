@@ -1,0 +1,1 @@
+"""Turns what torch does into events and calls of op rules."""

@@ -1,0 +1,68 @@
+"""Notices compiled and scripted code, so that the closing line can say what was not seen."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torchsan._compat import dispatch, hooks
+from torchsan.core.monitor import Monitor, active
+from torchsan.core.patches import patched, when_imported
+from torchsan.findings import SanitizerError
+
+COMPILED = "the inside of compiled regions"
+SCRIPTED = "the lines inside scripted functions"
+
+
+def install(monitor: Monitor) -> None:
+    monitor.share(_patch)
+
+
+def _patch(undo: ExitStack) -> None:
+    def patch_dynamo() -> None:
+        owner, name = hooks.compiled_call()
+        if hasattr(owner, name):
+            undo.enter_context(patched(owner, name, _compiled))
+
+    undo.enter_context(when_imported(hooks.DYNAMO, patch_dynamo))
+    for owner, name in hooks.scripted_calls():
+        undo.enter_context(patched(owner, name, _scripted))
+
+
+def _compiled(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @dispatch.uncompiled
+    def noticed(callback: Any) -> Any:
+        if callback is not None and (monitor := active()):
+            monitor.uses_compile = True
+            if monitor.settings.level == "full":
+                monitor.session.cannot_see(COMPILED)
+            elif monitor.thread.looking:
+                # A compiled function puts the dispatch keys back as it returns, which silences
+                # a mode that was switched on inside it.
+                monitor.look_away()
+                monitor.look()
+        return choose(callback)
+
+    return noticed
+
+
+def _scripted(call: Callable[..., Any]) -> Callable[..., Any]:
+    @dispatch.uncompiled
+    def noticed(*args: Any, **kwargs: Any) -> Any:
+        monitor = active()
+        if monitor is None:
+            return call(*args, **kwargs)
+        monitor.session.cannot_see(SCRIPTED)
+        ledger = monitor.session.ledger
+        with ledger.holding_errors() as errors:
+            try:
+                return call(*args, **kwargs)
+            except RuntimeError as error:
+                # The TorchScript interpreter turns any exception into a RuntimeError of its own.
+                if not errors or isinstance(error, SanitizerError):
+                    raise
+                ledger.settle(errors[-1], stands=False)
+                raise ledger.error(errors[-1].finding, error, count=0) from None
+
+    return noticed

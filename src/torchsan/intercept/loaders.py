@@ -1,0 +1,68 @@
+"""Sees each batch that a DataLoader hands out."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from torchsan._compat import dispatch, hooks
+from torchsan.core.batches import Batch, Epoch, size_of
+from torchsan.core.monitor import Monitor, active
+from torchsan.core.patches import patched
+
+KEPT_SIZES = 64
+
+_epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
+
+
+def install(monitor: Monitor) -> None:
+    monitor.share(_patch)
+    monitor.hooks.after_backward.append(functools.partial(_count_backward, monitor))
+
+
+def _patch(undo: ExitStack) -> None:
+    undo.enter_context(patched(hooks.loader_iterator(), "__next__", _next))
+
+
+def _count_backward(monitor: Monitor) -> None:
+    if monitor.batches.epoch is not None:
+        monitor.batches.epoch.backward_passes += 1
+
+
+def _next(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @dispatch.uncompiled
+    def noticed(iterator: Any) -> Any:
+        monitor = active()
+        state = None
+        if monitor is not None:
+            with monitor.session.contained("the batch and rows of a finding"):
+                state = hooks.loader_state(iterator)
+        if monitor is None or state is None:
+            return fetch(iterator)
+        dataset, handed_out = state
+        for again in monitor.hooks.batch_again:
+            if (batch := again(dataset)) is not NotImplemented:
+                return batch
+        epoch = _epochs.get(iterator)
+        if epoch is None or handed_out == 0:
+            caller = sys._getframe(1).f_globals.get("__name__", "")
+            epoch = _epochs[iterator] = Epoch(reads_ahead=caller.startswith("accelerate."))
+        batches = monitor.batches
+        batches.epoch, batches.pinned = epoch, Batch(handed_out, None)
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            batches.epoch = epoch if epoch.reads_ahead else None
+            raise
+        finally:
+            batches.pinned = None
+        epoch.fetched = handed_out + 1
+        epoch.sizes = (*epoch.sizes[-KEPT_SIZES:], size_of(batch))
+        monitor.fire(monitor.hooks.batch_fetched, dataset, batch)
+        return batch
+
+    return noticed

@@ -1,0 +1,219 @@
+"""Checks preconditions in front of the kernels themselves: at both levels, and in every thread."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan._compat import dispatch
+from torchsan._compat.ops import op_info
+from torchsan._compat.tensors import tensors_in
+from torchsan.checks.nonfinite import damage
+from torchsan.core import origins, preconditions
+from torchsan.core.batches import rows_of
+from torchsan.core.monitor import Monitor, active
+from torchsan.core.oplog import OpLog
+from torchsan.core.preconditions import Precondition, Rule
+from torchsan.core.rules import Call, Kernel
+from torchsan.core.sites import Site
+from torchsan.findings import Phase, SanitizerError
+
+CHECKED = "indexing op"
+REFUSING_ON_CPU = ("aten.embedding.default", "aten.nll_loss_forward.default")
+"""Each step runs these, and their CPU kernels test every index: `watch` waits for them to refuse."""
+
+
+def install(monitor: Monitor) -> None:
+    monitor.share(_override_kernels)
+
+
+def _override_kernels(undo: ExitStack) -> None:
+    override = undo.enter_context(dispatch.kernel_overrides())
+    backends = dispatch.backend_keys()
+    for op, precondition in preconditions.table().items():
+        composite = dispatch.is_composite(op)
+        keys = [dispatch.COMPOSITE] if composite else [precondition.layout + b for b in backends]
+        for key in keys:
+            # On the CPU a bad index never gets as far as the backward pass.
+            if key != "CPU" or not precondition.echo or OpLog.defer_on_cpu:
+                override(op, key, _checking(op, precondition, composite))
+
+
+def _checking(op: Any, precondition: Precondition, composite: bool) -> Callable[[Kernel], Kernel]:
+    refuses = str(op) in REFUSING_ON_CPU
+
+    def wrap(kernel: Kernel) -> Kernel:
+        @dispatch.uncompiled
+        def checked(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+            monitor = active()
+            if monitor is None or (composite and not _readable(args)):
+                return kernel(keys, *args, **kwargs)
+            monitor.thread.in_check = True
+            try:
+                if (
+                    refuses
+                    and not monitor.sees_ops
+                    and not monitor.flags.defers(args[0])
+                    and not monitor.hooks.index_used
+                ):
+                    monitor.session.checked[CHECKED] += 1
+                    try:
+                        return kernel(keys, *args, **kwargs)
+                    except (IndexError, RuntimeError):
+                        pass  # Now it is worth finding out why.
+                call = Call(op, args, kwargs)
+                try:
+                    with dispatch.without_modes(), dispatch.without_torch_function():
+                        call = _enforce(monitor, precondition, call)
+                except SanitizerError:
+                    raise
+                except Exception as error:
+                    monitor.session.bug(error)
+                # Still set, as kernels call each other: `embedding` goes on to `index_select`.
+                monitor.thread.in_check = not composite
+                return kernel(keys, *call.args, **call.kwargs)
+            finally:
+                monitor.thread.in_check = False
+
+        return checked
+
+    return wrap
+
+
+def _readable(args: Sequence[Any]) -> bool:
+    """A composite kernel also runs on meta, fake and batched tensors, and while tracing."""
+    return not torch.compiler.is_compiling() and all(
+        dispatch.stored_values(tensor) is tensor for tensor in tensors_in(args)
+    )
+
+
+def _enforce(monitor: Monitor, precondition: Precondition, call: Call) -> Call:
+    """Check the call's rules, and give the call that is safe to launch."""
+    monitor.session.checked[CHECKED] += not precondition.echo
+    for rule in precondition.rules(*call.args, **call.kwargs):
+        for hook in () if precondition.echo else monitor.hooks.index_used:
+            hook(call, rule)
+        if monitor.flags.defers(rule.subject):
+            if monitor.flags.capturing(rule.subject):
+                break
+            if (harmless := rule.harmless()) is not None:
+                if not precondition.echo:
+                    _check_later(monitor, rule, call)
+                call = _replaced(call, rule.subject, harmless)
+                continue
+        if not precondition.echo and not rule.holds():
+            call = _refuse(monitor, rule, call)
+    return call
+
+
+def _refuse(monitor: Monitor, rule: Rule, call: Call) -> Call:
+    plain = _plain_error(call) if rule.cpu_raises() else None
+    harmless = None if plain else rule.harmless()
+    goes_on = monitor.settings.keep_going and harmless is not None
+    blame = _Blame(monitor, rule.subject, call.op)
+    blame.report(rule, plain=plain, raises=not goes_on, evidence=call)
+    return _replaced(call, rule.subject, harmless) if goes_on and harmless is not None else call
+
+
+def _check_later(monitor: Monitor, rule: Rule, call: Call) -> None:
+    blame = _Blame(monitor, rule.subject, call.op)
+    kept = dataclasses.replace(rule, subject=rule.subject.detach().clone())
+    shapes = _map_tensors(call, lambda t: kept.subject if t is rule.subject else _stand_in(t))
+
+    def then(flag: list[float]) -> None:
+        if flag[0]:
+            plain = _plain_error(shapes) if kept.cpu_raises() else None
+            blame.report(kept, plain=plain, raises=not monitor.settings.keep_going, evidence=shapes)
+
+    monitor.flags.later([rule.broken()], then)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """Zeros of the same shape that take no memory."""
+    return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+class _Blame:
+    """What is known around a kernel at its launch."""
+
+    def __init__(self, monitor: Monitor, subject: Tensor, op: Any) -> None:
+        self._monitor = monitor
+        self._op = op
+        self._site: Site = monitor.sites.here()
+        self._phase: Phase = monitor.phase()
+        self._step = monitor.session.step
+        self._makers = monitor.origins.makers(subject)
+        self._batch = monitor.batches.now()
+        self._cell = monitor.trails.cell(subject)
+
+    def report(self, rule: Rule, **how: Any) -> None:
+        monitor, fault = self._monitor, rule.fault()
+        for hook in monitor.hooks.index_refused:
+            if hook(fault, plain=how["plain"], raises=how["raises"]):
+                return
+        value = fault.details.get("value")
+        trail = self._cell.trail if self._cell else None
+        if (
+            isinstance(value, float)
+            and not math.isfinite(value)
+            and trail
+            and trail.is_accident
+            and trail.birth.kind != "unseen"
+        ):
+            harm = damage.refused(trail, self._op, self._site)
+            monitor.sinks.report(harm, plain=how["plain"], raises=how["raises"])
+            return
+        origin = origins.choose(self._makers, value if isinstance(value, int | float) else None)
+        rows = rows_of(self._batch, fault.details.get("shape", ()), fault.details.get("rows", ()))
+        monitor.report(
+            fault,
+            self._site,
+            rows=rows,
+            op=self._op,
+            phase=self._phase,
+            step=self._step,
+            origin=origin,
+            **how,
+        )
+
+
+def _plain_error(call: Call) -> Exception | None:
+    """What PyTorch raises for this call on the CPU. The program's tensors and RNG are left alone."""
+    info = op_info(call.op)
+    bound = info.bind(call.args, call.kwargs)
+    written = {id(tensor) for name in info.written for tensor in tensors_in(bound.get(name))}
+    copy = _map_tensors(call, lambda t: t.detach().to("cpu", copy=id(t) in written))
+    kwargs = {name: value for name, value in copy.kwargs.items() if name != "generator"}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            call.op(*copy.args, **kwargs)
+    except Exception as error:
+        return error.with_traceback(None)
+    return None
+
+
+def _replaced(call: Call, subject: Tensor, harmless: Tensor) -> Call:
+    """Only the first use is replaced: in `x[i, i]` each has a rule, and a bound, of its own."""
+    spare = [harmless]
+    written = op_info(call.op).written
+    first = call.args[0] if written and call.args else None
+
+    def swap(tensor: Tensor) -> Tensor:
+        return spare.pop() if spare and tensor is subject and tensor is not first else tensor
+
+    return _map_tensors(call, swap)
+
+
+def _map_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
+    def visit(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [visit(item) for item in value]
+        return change(value) if isinstance(value, Tensor) else value
+
+    return Call(call.op, visit(call.args), {k: visit(v) for k, v in call.kwargs.items()})

@@ -1,0 +1,209 @@
+"""Turns backward passes, optimizer steps and GradScaler calls into the monitor's hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from torchsan._compat import autograd, dispatch, hooks, needs
+from torchsan.core.monitor import Monitor, active, running_backward
+from torchsan.core.patches import patched
+
+
+class _Running(threading.local):
+    optimizer: Optimizer | None = None
+    frame_id = 0
+    """Of the outermost `step` call. An optimizer may wrap another, or call its base class."""
+
+
+_running = _Running()
+
+
+def install(monitor: Monitor) -> None:
+    needs.require(needs.STEPS)
+    monitor.share(_patch)
+    if monitor.settings.level == "full":
+        monitor.share(_patch_zero_grad)
+    monitor.hooks.finish.append(lambda ending: _leave_optimizer(monitor, look=False))
+
+
+def _patch(undo: ExitStack) -> None:
+    undo.enter_context(patched(torch.autograd, autograd.RUN_BACKWARD, _backward))
+    undo.enter_context(register_optimizer_step_pre_hook(_before_step))
+    undo.enter_context(register_optimizer_step_post_hook(_after_step))
+    undo.enter_context(patched(torch.amp.GradScaler, "scale", _scale))
+    undo.enter_context(patched(torch.amp.GradScaler, "step", _scaler_step))
+
+
+def _patch_zero_grad(undo: ExitStack) -> None:
+    undo.enter_context(patched(Optimizer, "zero_grad", _zero_grad))
+
+
+def gradient_values(optimizer: Optimizer) -> list[Tensor]:
+    found = []
+    for parameter in parameters(optimizer):
+        gradient = parameter.grad
+        if gradient is not None and (
+            type(gradient) is not Tensor or gradient.layout is not torch.strided or gradient.is_meta
+        ):
+            gradient = dispatch.stored_values(gradient)
+        if gradient is not None:
+            found.append(gradient)
+    return found
+
+
+@contextlib.contextmanager
+def outside_optimizer() -> Iterator[None]:
+    """For code that a hook runs in the middle of a step, and that is no part of it."""
+    running, _running.optimizer = (_running.optimizer, _running.frame_id), None
+    try:
+        yield
+    finally:
+        _running.optimizer, _running.frame_id = running
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    @dispatch.uncompiled
+    def checked_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        monitor = active()
+        if monitor is None or autograd.in_backward() or is_compiling():
+            return run_backward(roots, *args, **kwargs)
+        if _running.optimizer is not None:
+            _recover(monitor)
+        tensors = [root for root in roots if isinstance(root, Tensor)]
+        monitor.fire(monitor.hooks.before_backward, tensors, kwargs.get("accumulate_grad", False))
+        if monitor.thread.skips_backward:
+            monitor.thread.skips_backward = False
+            return ()
+        running_backward.append(monitor)
+        try:
+            return run_backward(roots, *args, **kwargs)
+        finally:
+            running_backward.remove(monitor)
+            for hook in monitor.hooks.after_backward:
+                hook()
+
+    return checked_backward
+
+
+@dispatch.uncompiled
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    monitor = None if is_compiling() else active()
+    if monitor is None:
+        return None
+    caller = sys._getframe(1)
+    if _running.optimizer is not None:
+        _recover(monitor, caller.f_back)
+        if _running.optimizer is not None:
+            return None
+    closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+    if not callable(closure):
+        _enter_optimizer(monitor, optimizer, id(caller))
+        return None
+    frame_id = id(caller)
+
+    def checked_closure() -> Any:
+        # The forward and backward passes run in here, and the gradients are ready after them.
+        _leave_optimizer(monitor)
+        loss = closure()
+        _enter_optimizer(monitor, optimizer, frame_id)
+        return loss
+
+    _running.optimizer, _running.frame_id = optimizer, frame_id
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": checked_closure}
+    return (args[0], checked_closure, *args[2:]), kwargs
+
+
+@dispatch.uncompiled
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    monitor = None if is_compiling() else active()
+    if monitor is None or _running.frame_id != id(sys._getframe(1)):
+        return
+    _leave_optimizer(monitor, look=False)
+    monitor.session.step += 1
+    monitor.session.checked["optimizer step"] += 1
+    try:
+        monitor.fire(monitor.hooks.after_update, optimizer)
+    finally:
+        monitor.look()
+
+
+def _enter_optimizer(monitor: Monitor, optimizer: Optimizer, frame_id: int) -> None:
+    monitor.fire(monitor.hooks.before_update, optimizer)
+    _running.optimizer, _running.frame_id = optimizer, frame_id
+    monitor.thread.in_optimizer = True
+    monitor.look()
+
+
+def _leave_optimizer(monitor: Monitor, *, look: bool = True) -> None:
+    _running.optimizer, _running.frame_id = None, 0
+    monitor.thread.in_optimizer = monitor.thread.resting = False
+    if look:
+        monitor.look()
+
+
+def _recover(monitor: Monitor, frame: FrameType | None = None) -> None:
+    """No hook runs after a step that raised, so notice later that it has ended."""
+    frame = frame or sys._getframe()
+    # The id of a frame that has ended may have gone to another.
+    while frame is not None and not (id(frame) == _running.frame_id and hooks.is_step(frame)):
+        frame = frame.f_back
+    if frame is None:
+        _leave_optimizer(monitor)
+
+
+def _zero_grad(zero_grad: Callable[..., None]) -> Callable[..., None]:
+    def checked_zero_grad(*args: Any, **kwargs: Any) -> None:
+        if not is_compiling() and _running.optimizer is not None and (monitor := active()):
+            _recover(monitor)
+        zero_grad(*args, **kwargs)
+
+    return dispatch.uncompiled(checked_zero_grad)
+
+
+def _scale(scale: Callable[..., Any]) -> Callable[..., Any]:
+    @dispatch.uncompiled
+    def checked_scale(scaler: Any, outputs: Any) -> Any:
+        monitor = None if is_compiling() else active()
+        if monitor is not None and scaler.is_enabled():
+            monitor.scaling = True
+            monitor.fire(monitor.hooks.before_scaling, outputs)
+        return scale(scaler, outputs)
+
+    return checked_scale
+
+
+def _scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    @dispatch.uncompiled
+    def checked_step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        monitor = None if is_compiling() else active()
+        if monitor is None or not scaler.is_enabled():
+            return step(scaler, optimizer, *args, **kwargs)
+        monitor.thread.in_scaler, monitor.thread.updated = True, False
+        try:
+            result = step(scaler, optimizer, *args, **kwargs)
+        finally:
+            monitor.thread.in_scaler = monitor.scaling = False
+        monitor.fire(monitor.hooks.scaler_stepped, scaler, optimizer)
+        return result
+
+    return checked_step

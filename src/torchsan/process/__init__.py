@@ -1,0 +1,1 @@
+"""A run's life in the operating system: its start, children, threads, signals and exit."""

@@ -1,0 +1,137 @@
+"""Carries a session into the processes that its program starts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import json
+import multiprocessing.spawn
+import os
+import platform
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+from torchsan.core.patches import patched
+from torchsan.core.session import Session, current
+from torchsan.core.spool import Spool
+from torchsan.findings import SanitizerError
+from torchsan.settings import Settings
+
+EXIT_ON_FINDING = 66
+PARENT = "_TORCHSAN_PARENT"
+"""The environment variable that leads to the process which reports. `torchsan.pth` looks for it."""
+
+_AFTERMATH = re.compile(
+    rf"exit ?(code|status)\s*:? {EXIT_ON_FINDING}\b|^error\[[a-z-]+\]: "
+    r"|Connection (closed|reset) by peer|gloo/transport"
+    r"|remote process exited|NCCL communicator was aborted",
+    re.MULTILINE,
+)
+
+
+def may_be_aftermath(error: BaseException) -> bool:
+    """Whether a launcher, or a rank, fails like this when another process stops at a finding."""
+    return _AFTERMATH.search("".join(traceback.format_exception_only(error))) is not None
+
+
+@contextlib.contextmanager
+def bequeathed(session: Session) -> Iterator[None]:
+    """Have every Python process that starts from now on report to `session`."""
+    os.environ[PARENT] = json.dumps(
+        {
+            "settings": dataclasses.asdict(session.settings),
+            "spool": str(session.spool.folder),
+            "node": platform.node(),
+            "pid": os.getpid(),
+        }
+    )
+    try:
+        yield
+    finally:
+        os.environ.pop(PARENT, None)
+
+
+def inherited() -> tuple[Settings, Spool | None] | None:
+    """The settings of a checked ancestor, and its spool if it is there to read it."""
+    import psutil
+
+    if not os.environ.get(PARENT):
+        return None
+    parent = json.loads(os.environ[PARENT])
+    settings = Settings().updated(parent["settings"])
+    if parent["node"] == platform.node() and psutil.pid_exists(parent["pid"]):
+        return settings, Spool(Path(parent["spool"]))
+    return settings.updated({"report": ()}), None
+
+
+def follow(undo: ExitStack) -> None:
+    _follow_forks()
+    undo.enter_context(patched(multiprocessing.spawn, "get_preparation_data", _with_session))
+    undo.enter_context(patched(BaseProcess, "_bootstrap", _bootstrap))
+
+
+@functools.cache
+def _follow_forks() -> None:
+    # Python cannot take this hook back. With no open session it does nothing.
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forked)
+
+
+def _forked() -> None:
+    if session := current():
+        session.become_child()
+
+
+class _Ticket:
+    """Opens a session in the process that unpickles it, before that imports the program."""
+
+    def __init__(self, session: Session) -> None:
+        self._arguments = session.settings, session.equip, session.spool, session.has_opening
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _open_in_child, self._arguments
+
+
+def _open_in_child(
+    settings: Settings, equip: Callable[[Session], None], spool: Spool, has_opening: bool
+) -> None:
+    if current() is None:
+        session = Session(settings, equip, parent_spool=spool)
+        session.has_opening = has_opening
+        session.open()
+
+
+def _with_session(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
+    def prepare_with_session(name: str) -> dict[str, Any]:
+        session = current()
+        return {**prepare(name), "torchsan": _Ticket(session)} if session else prepare(name)
+
+    return prepare_with_session
+
+
+def _bootstrap(bootstrap: Callable[..., int]) -> Callable[..., int]:
+    """A multiprocessing child ends with `os._exit`, so its session has to close before that."""
+
+    def checked_bootstrap(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
+        if session := current():
+            process.run = functools.partial(_run, session, process.run)  # type: ignore[method-assign]
+        return bootstrap(process, *args, **kwargs)
+
+    return checked_bootstrap
+
+
+def _run(session: Session, run: Callable[[], None]) -> None:
+    try:
+        run()
+    except BaseException as ending:
+        session.close(ending)
+        if isinstance(ending, SanitizerError):
+            raise SystemExit(EXIT_ON_FINDING) from None  # The parent shows the finding.
+        raise
+    session.close()

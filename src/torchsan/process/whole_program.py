@@ -1,0 +1,180 @@
+"""A session that lasts as long as the process, and ends in the report and the exit status."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import importlib.metadata
+import importlib.util
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from torchsan import repro
+from torchsan.core import patches, places
+from torchsan.core.ledger import sanitizer_errors
+from torchsan.core.session import Session
+from torchsan.core.spool import Rank, Spool
+from torchsan.features import equip
+from torchsan.findings import Report
+from torchsan.process import new_processes, termination
+from torchsan.process.child_processes import Offspring
+from torchsan.process.new_processes import EXIT_ON_FINDING
+from torchsan.process.shared_report import joined, rank_by_scheduler, with_ranks, write_share
+from torchsan.render import formats, terminal
+from torchsan.settings import Settings
+
+OLDEST_TORCH = (2, 11)
+EXIT_ON_WRONG_USAGE = 2
+
+Printer = Callable[[], object]
+
+
+def require_torch() -> None:
+    """Raise ValueError, without importing it, if there is no torch that can be checked."""
+    if importlib.util.find_spec("torch") is None:
+        raise ValueError(
+            f"PyTorch is not installed for {sys.executable}: install torchsan in the environment "
+            "that you train in. `torchsan explain` works without it"
+        )
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        version = importlib.metadata.version("torch")
+        if tuple(map(int, version.split(".")[:2])) < OLDEST_TORCH:
+            raise ValueError(f"torchsan needs torch 2.11 or newer, and this is {version}")
+
+
+def with_checked_paths(settings: Settings) -> Settings:
+    """Raises ValueError for a bad path. All become absolute, as the program may change its folder."""
+    for report in settings.report:
+        formats.check_writable(Path(report))
+    folders = {name: getattr(settings, name) for name in ("repro", "rescue")}
+    for name, folder in folders.items():
+        if folder and Path(folder).exists() and not Path(folder).is_dir():
+            raise ValueError(f"--{name} needs a folder, and {folder} is a file")
+    return settings.updated(
+        {
+            "report": [str(Path(report).absolute()) for report in settings.report],
+            **{name: folder and str(Path(folder).absolute()) for name, folder in folders.items()},
+        }
+    )
+
+
+class WholeProgram:
+    """Opens the session at once. `close` is for after the program's threads and exit handlers."""
+
+    def __init__(self, settings: Settings, parent_spool: Spool | None = None) -> None:
+        self.session = Session(settings, equip, parent_spool=parent_spool, whole_program=True)
+        self.ending: BaseException | None = None
+        self._started = time.time()
+        self._show_aftermath: Printer | None = None
+        """Prints a traceback that is left out if another process turns out to have an error."""
+        self._offspring = Offspring(self.session)
+        if parent_spool is None:
+            self.session.undo.enter_context(new_processes.bequeathed(self.session))
+            repro.attach(self.session)
+            self._offspring.watch()
+            termination.Termination(self._terminated, self._report_now).install()
+        self.session.open()
+        last_look = functools.partial(atexit.register, self._finish_checks)
+        self.session.undo.enter_context(patches.when_imported("torch", last_look))
+
+    def _finish_checks(self) -> None:
+        """Runs before the exit handlers from torch's import, which take its operators apart."""
+        if self.session.monitor is not None:
+            self.session.monitor.finish(self.ending or getattr(sys, "last_value", None))
+
+    def ended_with(self, ending: BaseException, excepthook: Callable[..., object]) -> None:
+        """Show the exception that ended the program: as a finding, or with `excepthook`."""
+        self.ending = ending
+        if self.session.monitor is not None:
+            self.session.monitor.notice_ending(ending)
+        errors = sanitizer_errors(ending)
+        for error in (ending, *errors):
+            error.__traceback__ = places.without_own_frames(error.__traceback__)
+        for error in errors:
+            error.__notes__ = []  # The finding is printed on its own.
+            self.session.ledger.settle(error, stands=True)
+        if not self.session.is_child:
+            self.session.show()
+        if not isinstance(ending, SystemExit) and ending not in errors:
+            show = functools.partial(excepthook, type(ending), ending, ending.__traceback__)
+            if new_processes.may_be_aftermath(ending):
+                self._show_aftermath = show
+            else:
+                show()
+        if self.session.settings.pdb and errors:
+            self._debug(errors[0])
+
+    def _debug(self, error: BaseException) -> None:
+        import pdb
+
+        if self.session.monitor is not None:
+            self.session.monitor.see_ops(False)
+        entry = last_of_user = error.__traceback__
+        while entry is not None:
+            if not places.is_library(entry.tb_frame.f_code.co_filename):
+                last_of_user = entry
+            entry = entry.tb_next
+        if last_of_user is not None:
+            last_of_user.tb_next = None
+            pdb.post_mortem(error.__traceback__)
+
+    def close(self) -> int | None:
+        """Gives the exit status, unless the program's own holds."""
+        session = self.session
+        if not session.is_open:
+            return None
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()  # So that in a log the program's output comes first.
+        aftermath, self._show_aftermath = self._show_aftermath, None
+        return (self._close_child if session.is_child else self._close_root)(aftermath)
+
+    def _close_child(self, show_aftermath: Printer | None) -> int | None:
+        session = self.session
+        session.close(self.ending)
+        session.spool.sign_off()
+        failed = session.report().failed
+        if show_aftermath and not failed and not self._offspring.failed():
+            show_aftermath()
+        if (parent := new_processes.inherited()) and parent[1] is None:  # It has ended first.
+            session.show(notes=True)
+            session.spool.remove()
+        return EXIT_ON_FINDING if failed else None
+
+    def _close_root(self, show_aftermath: Printer | None) -> int | None:
+        session = self.session
+        ranks = self._offspring.finish(crashed=self._crashed()) or rank_by_scheduler()
+        session.close(self.ending)
+        report = session.report()
+        if show_aftermath and not report.failed:
+            show_aftermath()
+        self._offspring.show(session.ledger.unshown(notes=True))
+        return self._publish(report, ranks)
+
+    def _publish(self, report: Report, ranks: list[Rank]) -> int | None:
+        status = EXIT_ON_FINDING if report.failed else None
+        for path in self.session.settings.report:
+            try:
+                write_share(report, Path(path), ranks, self._started)
+            except OSError as error:
+                terminal.show(f"torchsan: cannot write the report {path}: {error.strerror}")
+                status = status or EXIT_ON_WRONG_USAGE
+        terminal.show(terminal.closing_line(with_ranks(report, ranks)))
+        return status
+
+    def _crashed(self) -> bool:
+        ending = self.ending
+        return bool(ending.code) if isinstance(ending, SystemExit) else ending is not None
+
+    def _terminated(self) -> None:
+        self.ending = self.ending or SystemExit(termination.STATUS)
+        self.close()
+
+    def _report_now(self) -> None:
+        """From another thread, which must touch no tensor: the findings so far."""
+        session = self.session
+        report = joined([session.report(), *session.spool.reports()])
+        self._publish(report, list(session.spool.ranks()) or rank_by_scheduler())
+        session.spool.remove()

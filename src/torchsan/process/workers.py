@@ -1,0 +1,71 @@
+"""Keeps what is known of an error or a tensor as it passes from a worker to the main process."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from torchsan._compat import hooks, needs
+from torchsan.core.monitor import Monitor, active
+from torchsan.core.patches import patched
+from torchsan.findings import SanitizerError
+
+
+def install(monitor: Monitor) -> None:
+    needs.require(needs.WORKERS)
+    monitor.share(_patch)
+
+
+def _patch(undo: ExitStack) -> None:
+    undo.enter_context(patched(hooks.exception_wrapper(), "__init__", _wrap_error))
+    undo.enter_context(patched(hooks.exception_wrapper(), "reraise", _reraise))
+    reducers = hooks.process_reducers()
+    reduce = reducers[torch.UntypedStorage]
+    reducers[torch.UntypedStorage] = lambda storage: _with_marks(storage, reduce(storage))
+    undo.callback(reducers.__setitem__, torch.UntypedStorage, reduce)
+
+
+def _wrap_error(initialise: Callable[..., None]) -> Callable[..., None]:
+    def keeping_finding(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(wrapper, *args, **kwargs)
+        error = sys.exception()
+        if isinstance(error, SanitizerError) and type(error) is wrapper.exc_type:
+            wrapper.exc_type = error._plain_class
+            wrapper.torchsan_finding = error.finding
+
+    return keeping_finding
+
+
+def _reraise(reraise: Callable[[Any], None]) -> Callable[[Any], None]:
+    def with_finding(wrapper: Any) -> None:
+        try:
+            reraise(wrapper)
+        except Exception as plain:
+            monitor, finding = active(), getattr(wrapper, "torchsan_finding", None)
+            if monitor is None or finding is None:
+                raise
+            raise monitor.session.ledger.error(finding, plain) from None
+
+    return with_finding
+
+
+def _with_marks(storage: Any, reduced: Any) -> Any:
+    monitor = active()
+    makers = monitor and getattr(storage, monitor.origins.mark, None)
+    if monitor is None or not makers:
+        return reduced
+    return _rebuild, (*reduced, makers, getattr(storage, monitor.trails.mark, None))
+
+
+def _rebuild(rebuild: Callable[..., Any], arguments: Any, makers: Any, cell: Any) -> Any:
+    storage = rebuild(*arguments)
+    if (monitor := active()) and isinstance(storage, torch.UntypedStorage):
+        setattr(storage, monitor.origins.mark, makers)
+        if cell is not None:
+            setattr(storage, monitor.trails.mark, cell)
+            monitor.trails.any_born = True
+    return storage
