@@ -15,9 +15,8 @@ from torch_geometric.data import Data, InMemoryDataset
 from torch_geometric.loader import DataLoader
 
 import torchsan
-from torchsan.core.monitor import Monitor
 from torchsan.core.session import Session
-from torchsan.features import equip, install
+from torchsan.process.features import equip, install
 from torchsan.settings import Settings
 
 BATCH_SIZES = (32, 128)
@@ -30,8 +29,8 @@ def seconds(work):
 
 
 def graph_checks_alone(session):
-    session.monitor = Monitor(session)
-    install(session.monitor, ["intercept.overrides", "checks.graph"])
+    wanted = ["checks.index", "checks.graph", "intercept.overrides"]
+    install(session, [f"torchsan.{name}" for name in wanted])
 
 
 def checked_seconds(work, features):

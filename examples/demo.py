@@ -1,4 +1,4 @@
-"""Find the two faults of `translation.py` one after the other, and mend each as its hint says."""
+"""Find the two faults of `translation.py` one after the other, and fix each as its hint says."""
 
 import subprocess
 import sys

@@ -3,7 +3,7 @@
     python examples/graph_dgl.py          no error: some edges lead to the next graph's first user
     torchsan run examples/graph_dgl.py    the edge, its type and its id, where the graph is built
 
-`--remap` applies the mend. The program does not import torchsan.
+`--remap` applies the fix. The program does not import torchsan.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python examples/graph_pyg.py          IndexError in the attention layer, far from the fault
     torchsan run examples/graph_pyg.py    the edge, its type and its id, where the graph is built
 
-`--remap` applies the mend. The program does not import torchsan.
+`--remap` applies the fix. The program does not import torchsan.
 """
 
 import argparse

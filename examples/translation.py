@@ -1,9 +1,9 @@
 """A small English-to-Spanish Transformer with two faults. It does not import torchsan.
 
     python examples/translation.py          the loss turns NaN, then validation crashes
-    torchsan run examples/translation.py    the first fault, at the line where it is born
+    torchsan run examples/translation.py    the first fault, at the line where it is produced
 
-Each flag applies one mend: `--drop-empty` for the NaN, `--truncate` for the crash.
+Each flag applies one fix: `--drop-empty` for the NaN, `--truncate` for the crash.
 """
 
 import argparse

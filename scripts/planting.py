@@ -39,7 +39,7 @@ COMPUTES_NOTHING = re.compile(
     r"copy|clone|view|empty|zero|ones|full|fill|fresh|scalar|arange|^cat$|stack|where|pad|^index$"
     r"|select|slice|gather|^embedding$|^scatter$|put|repeat|flip|roll|^tri[lu]$|sort|topk|^set$"
 )
-"""These write constants or move values, so no NaN is born in them."""
+"""These write constants or move values, so no NaN is produced in them."""
 
 
 class Spot(NamedTuple):

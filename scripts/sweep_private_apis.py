@@ -30,7 +30,7 @@ NAMES = sorted(
 )
 
 
-def training(spoil=lambda loss: loss):
+def training(corrupt=lambda loss: loss):
     seed()
     model = nn.Sequential(nn.Embedding(5, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
     optimizer = torch.optim.Adam(model.parameters())
@@ -39,7 +39,7 @@ def training(spoil=lambda loss: loss):
         with torch.autocast("cpu"):
             scores = model(ids)
         scores[:, :1].mul_(2)
-        spoil(nn.functional.cross_entropy(scores, labels)).backward()
+        corrupt(nn.functional.cross_entropy(scores, labels)).backward()
         optimizer.step()
     return model
 

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import get_args
 
 from torchsan.cli.codes import page
-from torchsan.findings import Family, catalogue
+from torchsan.findings import catalogue
 
 PAGE = Path(__file__).parents[1] / "docs" / "codes.md"
 HEAD = """\
 # Finding codes
 
 `torchsan codes CODE` prints the same entries. The tests run every example. This page is generated
-from `src/torchsan/findings/codes/` by `make docs`.
+from each family's `codes.toml` by `make docs`.
 
 | code | family | meaning |
 |---|---|---|
@@ -21,7 +20,7 @@ from `src/torchsan/findings/codes/` by `make docs`.
 
 
 def text() -> str:
-    entries = sorted(catalogue.codes().values(), key=lambda e: get_args(Family).index(e.family))
+    entries = catalogue.codes().values()
     rows = "".join(f"| [`{e.name}`](#{e.name}) | {e.family} | {e.summary} |\n" for e in entries)
     return HEAD + rows + "".join(f"\n{page(entry)}\n" for entry in entries)
 

@@ -1,4 +1,4 @@
-"""`make demo` finds both faults of the translation model, and its mends work."""
+"""`make demo` finds both faults of the translation model, and its fixes work."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ import sys
 from support import ROOT
 
 
-def test_each_fault_is_found_and_then_mended():
+def test_each_fault_is_found_and_then_fixed():
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / "demo.py"],
         stdout=subprocess.PIPE,
@@ -16,7 +16,7 @@ def test_each_fault_is_found_and_then_mended():
         timeout=300,
     )
     assert done.returncode == 0, done.stdout
-    plain, nan, too_long, mended = re.split(r"^\d\. ", done.stdout, flags=re.MULTILINE)[1:]
+    plain, nan, too_long, fixed = re.split(r"^\d\. ", done.stdout, flags=re.MULTILINE)[1:]
 
     assert "loss nan" in plain and "IndexError: index out of range in self" in plain
 
@@ -27,5 +27,5 @@ def test_each_fault_is_found_and_then_mended():
     assert "index 12 is out of range for an embedding with 12 rows" in too_long
     assert "steps = torch.arange" in too_long and "position table" in too_long
 
-    assert "no findings" in mended
-    assert float(re.search(r"validation loss (\S+)", mended)[1]) < 1
+    assert "no findings" in fixed
+    assert float(re.search(r"validation loss (\S+)", fixed)[1]) < 1

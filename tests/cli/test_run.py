@@ -64,7 +64,7 @@ error[division-by-zero]: 0 divided by 0 is nan
   = help: find out why the divisor is 0 (an empty mask, a constant feature, a zero vector); if that
           can rightly happen, leave those entries out or divide by `d.clamp(min=1e-8)`
 
-torchsan: 1 error; checked 4 ops at level full
+torchsan: 1 error; checked 12 ops at level full
 """
 
 

@@ -8,6 +8,7 @@ import pytest
 from jupyter_client.manager import KernelManager
 
 NAN_LOSS = "w = torch.zeros(1, requires_grad=True)\n(w / w).sum().backward()\n"
+NAN_LOSS += "torch.optim.SGD([w]).step()\n"
 
 
 @dataclass

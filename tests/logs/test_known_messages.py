@@ -237,6 +237,7 @@ LIVE = [
 
 
 def log_of(call):
+    torch.distributions.Distribution.set_default_validate_args(True)  # torch.compile turns it off.
     with pytest.raises(Exception) as caught:
         call()
     return "".join(traceback.format_exception(caught.value))

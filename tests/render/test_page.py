@@ -44,7 +44,7 @@ def show(browser, tmp_path):
 def test_it_shows_every_part_of_a_saved_report(show, full_report):
     page = show(Report.from_json(full_report().to_json()))
     assert page.inner_text("mark") == "(x - mean).pow(2).mean().sqrt()"
-    assert page.locator(".trail .holds").all_inner_texts() == ["inf", "nan", "damage"]
+    assert page.locator(".trace .holds").all_inner_texts() == ["inf", "nan", "damage"]
     assert page.locator(".node.missing").all_inner_texts() == ["34", "-1"]
     assert page.locator("svg .fault").count() == 2
     assert page.text_content("text.break") == "nan at step 7"
@@ -70,10 +70,10 @@ def test_an_edge_between_two_graphs_has_no_missing_node(show):
     assert page.locator(".missing, .legend").count() == 0
 
 
-def test_the_middle_of_a_long_trail_unfolds(show):
+def test_the_middle_of_a_long_trace_unfolds(show):
     path = [{"op": f"aten._op{index}.default", "holds": "nan"} for index in range(9)]
     page = show(Report((Finding("code", "nonfinite", "error", "", "", details={"path": path}),)))
-    shown = page.locator(".trail b:visible")
+    shown = page.locator(".trace b:visible")
     assert shown.all_inner_texts() == ["op0", "op1", "op7", "op8"]
     page.click("text=5 more ops")
     assert shown.all_inner_texts() == [f"op{index}" for index in range(9)]

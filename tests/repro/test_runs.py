@@ -53,7 +53,7 @@ def test_a_workers_error_gets_it_and_one_that_was_caught_does_not(run, tmp_path)
     assert "Class values must be smaller than num_classes" in plain.stderr
 
 
-def test_a_nan_from_a_worker_is_shown_at_its_birth(tmp_path):
+def test_a_nan_from_a_worker_is_shown_at_its_source(tmp_path):
     def train():
         def collate(counts):
             return (torch.tensor(counts) - 2.0).sqrt()

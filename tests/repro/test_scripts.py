@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from index.rows import ROWS
+from checks.index.rows import ROWS
 from torch import nn
 
 import torchsan

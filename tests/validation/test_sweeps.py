@@ -65,12 +65,12 @@ def failures_of(name):
 
 
 def test_the_sweep_notices_a_random_number_that_a_check_draws(monkeypatch):
-    monkeypatch.setattr(mode, "_is_dense_on_cpu", lambda tensor: torch.rand(()) > 1)
+    monkeypatch.setattr(mode, "_is_strided", lambda tensor: torch.rand(()) > 1)
     assert "at full, float32 sample 0: differs" in failures_of("exp")
 
 
 def test_the_sweep_notices_a_bug_in_a_check(monkeypatch):
-    monkeypatch.setattr(mode, "_is_dense_on_cpu", None)
+    monkeypatch.setattr(mode, "_is_strided", None)
     assert "a bug in torchsan" in failures_of("exp")
 
 

@@ -207,7 +207,7 @@ def test_in_inference_the_module_runs_again():
     assert mark(error_of(program, level="watch").location) == "inside"
 
 
-def test_a_nan_result_of_unknown_birth_is_a_warning_without_a_line():
+def test_a_nan_result_of_unknown_source_is_a_warning_without_a_line():
     (finding,) = findings_of(lambda: (torch.zeros(1) / 0).item(), level="watch")
     assert (finding.code, finding.severity, finding.location) == (
         "nonfinite-untraced",
@@ -233,7 +233,7 @@ def test_an_origin_that_was_not_seen_is_owned_up_to():
     assert ["`--level full` does" in remark.text for remark in finding.remarks] == [True]
 
 
-def test_sampling_from_nan_is_blamed_on_its_birth():
+def test_sampling_from_nan_is_blamed_on_its_source():
     model = Model(inside=True).eval()
     finding = error_of(
         lambda: torch.multinomial(model(-torch.ones(2, 3)).T.exp(), 1), level="watch"

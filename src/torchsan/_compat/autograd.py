@@ -1,7 +1,5 @@
 """The autograd engine: which node is running, and which was made last."""
 
-from __future__ import annotations
-
 from types import CodeType
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Work that waits for the end of a backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """The dispatcher: modes, schemas and kernels."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import operator
@@ -26,6 +24,7 @@ without_modes = torch._C._DisableTorchDispatch
 without_torch_function = torch._C.DisableTorchFunction
 item = torch._C.TensorBase.item
 """Without the patch that `watch` puts on `Tensor.item`."""
+tolist = torch._C.TensorBase.tolist
 mode_count = torch._C._len_torch_dispatch_stack
 set_grad_enabled = torch._C._set_grad_enabled
 

@@ -1,7 +1,5 @@
 """Process groups, and the wrappers that keep a model's copies in step."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch.distributed import distributed_c10d

@@ -1,6 +1,4 @@
-"""Private places that the engine patches: each is an owner and an attribute name."""
-
-from __future__ import annotations
+"""Private places that torchsan patches: each is an owner and an attribute name."""
 
 import contextlib
 import sys

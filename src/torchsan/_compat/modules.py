@@ -1,7 +1,5 @@
 """Modules that wrap another."""
 
-from __future__ import annotations
-
 from torch.nn import Module
 
 

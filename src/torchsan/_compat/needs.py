@@ -5,8 +5,6 @@ from the start, and does not fail in the middle of the program. An attribute tha
 cannot be asked for, so it is read where a failure is contained.
 """
 
-from __future__ import annotations
-
 import pkgutil
 
 Needs = tuple[str, ...]
@@ -19,7 +17,7 @@ def _of(owner: str, names: str) -> Needs:
 _ADD = "torch:ops.aten.add.Tensor"
 _MODULE = "torch.nn:Module"
 
-ENGINE = (
+CORE = (
     *_of("torch:_C", "_DisableTorchDispatch _len_torch_dispatch_stack _set_grad_enabled"),
     *_of("torch:_C", "_current_graph_task_id _current_autograd_node _dispatch_keys"),
     *_of("torch:_C._functorch", "is_functorch_wrapped_tensor is_legacy_batchedtensor"),

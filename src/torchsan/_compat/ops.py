@@ -1,7 +1,5 @@
 """What each op does to values, worked out once from its schema and a few tables."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,26 +62,6 @@ IDLE = frozenset(
     ]
 )
 
-NAN_TESTS = frozenset(
-    [
-        "isnan",
-        "isinf",
-        "isposinf",
-        "isneginf",
-        "nan_to_num",
-        "nansum",
-        "nanmedian",
-        "fmax",
-        "fmin",
-        "_amp_foreach_non_finite_check_and_unscale",
-    ]
-)
-COMPARISONS = frozenset(("eq", "ne"))
-"""`x == x` and `x != inf` are tests too, and `isfinite` is made of them."""
-
-CHOICES = frozenset(["argmax", "argmin", "max", "min", "topk", "sort"])
-"""Their integer result hides that a NaN decided it."""
-
 ONLY_FIRST_RESULT = frozenset(
     [
         "_ctc_loss",
@@ -140,6 +118,11 @@ class OpInfo:
     is_located_view: bool
     """Its line is noted: gradients are added up at its node, and can overflow there."""
     autocasts_inside: bool
+    is_allocation: bool
+    is_arrival: bool
+    has_scratch_results: bool
+    adopts_storage: bool
+    """It points its tensor at a storage that may be known already."""
 
     def written_tensors(self, bound: dict[str, Any]) -> list[Tensor]:
         names = (n for n in self.written if n not in STATISTICS or bound.get("training", True))
@@ -184,6 +167,10 @@ def op_info(op: Any) -> OpInfo:
         is_pointwise=torch.Tag.pointwise in op.tags or full_name.startswith("_foreach_"),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_located_view=op.is_view and op.namespace == "aten" and name not in COMMON_VIEWS,
+        is_allocation=name in UNWRITTEN,
+        is_arrival=name in ARRIVALS,
+        has_scratch_results=name in ONLY_FIRST_RESULT,
+        adopts_storage=name == "set",
         autocasts_inside=name in AUTOCAST_INSIDE or not (op.namespace == "aten" or is_elsewhere),
     )
 

@@ -3,8 +3,6 @@
 Without it `x.conj()` in such a kernel does nothing, and autocast does not reach its parts.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Sparse tensors."""
 
-from __future__ import annotations
-
 from torch import Tensor
 
 

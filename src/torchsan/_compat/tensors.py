@@ -1,7 +1,5 @@
 """Finding tensors in arguments, and what they cover of their storage."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,3 +20,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 def covers_storage(tensor: Tensor) -> bool:
     return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
+
+
+def unexpanded(tensor: Tensor) -> Tensor:
+    """A view without the repeats that `expand` made. Message passing widens its index that way."""
+    strides = tensor.stride()
+    if 0 not in strides:
+        return tensor
+    return tensor[tuple(slice(None if stride else 1) for stride in strides)]

@@ -1,13 +1,11 @@
 """`check_graph`."""
 
-from __future__ import annotations
-
 import sys
 
 import torch
 
 from torchsan._compat import dispatch
-from torchsan.checks.graph import dgl_graphs, pyg_graphs, pyg_suspects, sparse
+from torchsan.checks.graph import dgl_graphs, pyg_graphs, pyg_unfixed, sparse
 from torchsan.core.fault import Fault
 from torchsan.core.sites import Sites
 from torchsan.findings import Finding
@@ -43,7 +41,7 @@ def check_graph(graph: object) -> list[Finding]:
 
 def _faults(graph: object) -> list[Fault]:
     if pyg_graphs.is_graph(graph):
-        pyg_suspects.clear_all(graph)
+        pyg_unfixed.dismiss_all(graph)
         return [flaw.fault for flaw in pyg_graphs.flaws(graph)]
     if "dgl" in sys.modules and isinstance(graph, sys.modules["dgl"].DGLGraph):
         return [fault for fault, _ in dgl_graphs.faults(graph)]

@@ -14,8 +14,8 @@ from torchsan import settings as settings_module
 from torchsan.core import places
 from torchsan.core.ignoring import EVERY_CODE, ignored_codes
 from torchsan.core.session import Session
-from torchsan.features import equip
 from torchsan.findings import Finding
+from torchsan.process.features import equip
 from torchsan.render import terminal
 from torchsan.settings import Level
 

@@ -1,7 +1,5 @@
 """The command line. Only `run` ever leads to an import of torch."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import click

@@ -1,13 +1,10 @@
 """`torchsan codes`."""
 
-from __future__ import annotations
-
 import textwrap
-from typing import get_args
 
 import click
 
-from torchsan.findings import Family, catalogue
+from torchsan.findings import catalogue
 
 
 @click.command()
@@ -27,7 +24,7 @@ def _listing() -> str:
     entries = catalogue.codes().values()
     width = max(len(entry.name) for entry in entries)
     lines = []
-    for family in get_args(Family):
+    for family in dict.fromkeys(entry.family for entry in entries):
         lines.append(family)
         lines += [f"  {e.name:{width}}  {e.summary}" for e in entries if e.family == family]
     return "\n".join([*lines, "", "`torchsan codes CODE` shows one in full."])
@@ -52,7 +49,7 @@ def page(entry: catalogue.Code) -> str:
         f"`{command}` reports it for:",
         program(entry.faulty),
         prose(f"The fix: {entry.fix}"),
-        program(entry.mended),
+        program(entry.fixed),
         prose(f"When it is intended: {entry.intended}"),
         "" if entry.log else prose(silence),
     ]

@@ -1,7 +1,5 @@
 """Runs a command, such as torchrun, and reports for every Python process that it starts."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal

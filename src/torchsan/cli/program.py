@@ -1,7 +1,5 @@
 """Runs a script or a module in this process, as `python` would."""
 
-from __future__ import annotations
-
 import atexit
 import builtins
 import functools

@@ -1,9 +1,7 @@
 """Which batch of a DataLoader the program is working on, and which of its rows a fault lies in."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -52,6 +50,8 @@ class Batches:
         self.epoch: Epoch | None = None
         self.pinned: Batch | None = None
         """The batch that is being run again."""
+        self.again: Callable[[object], Any] | None = None
+        """Gets a loader's dataset, and gives a batch to hand out for the next, or NotImplemented."""
 
     def now(self) -> Batch | None:
         epoch = self.epoch

@@ -1,73 +1,158 @@
-"""The moments of a run at which features are called."""
-
-from __future__ import annotations
+"""What happens in a run, as frozen records, and the subscriptions to them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
-from torchsan.core.rules import Call, Kernel
-from torchsan.findings import Finding
+from torchsan._compat import dispatch
+from torchsan.core.fault import Fault
+from torchsan.core.preconditions import Rule
+from torchsan.core.rules import Call
+from torchsan.core.sites import Site
+from torchsan.core.threads import Checking, ThreadState
+from torchsan.findings import SanitizerError
+
+E = TypeVar("E")
+
+Destination = Literal["python", "numpy", "terminal", "file"]
+_DESTINATIONS = {
+    "python": "a result that the program reads",
+    "numpy": "a result that goes to NumPy",
+    "terminal": "a result that the program prints",
+    "file": "a tensor that the program saves",
+}
 
 
-class UpdateJudged(NamedTuple):
-    """How an update was judged."""
-
-    optimizer: Optimizer | None
-    """None if there is no update: a GradScaler skipped it, or the program has ended."""
-    loss: float | None
-    tripped: bool
-    """The loss or a gradient is non-finite."""
-    explained: bool
-    """A finding for that has been made."""
-    routine: bool
-    """The step itself cannot bear a NaN."""
+class BatchFetched(NamedTuple):
+    dataset: object
+    batch: Any
 
 
-@dataclass
-class Hooks:
-    """Where features plug in. A hook that throws anything but a `SanitizerError` is contained."""
+class ModuleCalled(NamedTuple):
+    """At `watch`: a module that no other module has called is about to run."""
 
-    around_op: list[Callable[[Any, Kernel], Kernel]] = field(default_factory=list)
-    """Asked once for each op: gives the kernel back, or a wrapper, which must contain its own bugs.
+    module: Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
-    It runs with the dispatch mode off, and before the result is scanned.
-    """
-    op_failed: list[Callable[[Call, Exception], Any]] = field(default_factory=list)
-    """An op raised. Gives a result to go on with, or NotImplemented, or reports an error."""
-    program_failed: list[Callable[[Exception], None]] = field(default_factory=list)
-    """An exception that is not torchsan's ends the program. May report what caused it."""
-    before_scaling: list[Callable[[Any], None]] = field(default_factory=list)
-    """With the loss that a GradScaler is about to scale."""
-    before_backward: list[Callable[[list[Tensor], bool], None]] = field(default_factory=list)
-    """With the roots, and whether the gradients go into `.grad`."""
-    after_backward: list[Callable[[], None]] = field(default_factory=list)
-    before_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
+
+class LossScaled(NamedTuple):
+    """A GradScaler is about to scale these."""
+
+    losses: list[Tensor]
+
+
+class BackwardStarts(NamedTuple):
+    roots: list[Tensor]
+    into_grad: bool
+    """False for `torch.autograd.grad`."""
+    skip: Callable[[], None]
+    """Leaves the pass out."""
+
+
+class BackwardEnded(NamedTuple):
+    pass
+
+
+class UpdateStarts(NamedTuple):
     """The gradients are ready, and the optimizer is about to apply them."""
-    agree: list[Callable[[bool], bool]] = field(default_factory=list)
-    """Once before each update: turns this process's verdict, True for bad, into that of all."""
-    update_judged: list[Callable[[UpdateJudged], None]] = field(default_factory=list)
-    after_update: list[Callable[[Optimizer], None]] = field(default_factory=list)
-    scaler_stepped: list[Callable[[Any, Optimizer], None]] = field(default_factory=list)
-    """After `GradScaler.step`, whether it skipped the update or not."""
-    value_leaves: list[Callable[[Tensor, str], None]] = field(default_factory=list)
-    """A tensor's numbers go to Python, the terminal or a file; with words for how."""
-    batch_again: list[Callable[[object], Any]] = field(default_factory=list)
-    """With a loader's dataset. Gives a batch to hand out in place of the next, or NotImplemented."""
-    batch_fetched: list[Callable[[object, Any], None]] = field(default_factory=list)
-    outermost_call: list[Callable[[Any, Any, Any], None]] = field(default_factory=list)
-    """At `watch` only: a module that no other module called, and its arguments."""
-    index_used: list[Callable[[Call, Any], None]] = field(default_factory=list)
-    """A rule is about to be checked. Runs with the modes off."""
-    index_refused: list[Callable[..., bool]] = field(default_factory=list)
-    """With a broken rule's fault, `plain=` and `raises=`. True if it has reported the cause."""
-    enrich: list[Callable[[Finding, Any], Finding]] = field(default_factory=list)
-    """Adds to a new finding. It also gets the `evidence` that was given to `Monitor.report`."""
-    crashed: list[Callable[[Exception], None]] = field(default_factory=list)
-    """Any exception ends the program, and has not been shown yet. May improve its finding."""
-    before_finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
-    finish: list[Callable[[BaseException | None], None]] = field(default_factory=list)
-    """The session is closing, with this exception if any. Errors are recorded, not raised."""
+
+    optimizer: Optimizer
+    by_scaler: bool
+
+
+class UpdateEnded(NamedTuple):
+    optimizer: Optimizer
+
+
+class ScalerStepped(NamedTuple):
+    scaler: Any
+    optimizer: Optimizer
+
+
+class ValueRead(NamedTuple):
+    """A tensor's numbers leave PyTorch."""
+
+    tensor: Tensor
+    to: Destination
+
+    @property
+    def words(self) -> str:
+        return _DESTINATIONS[self.to]
+
+
+class PreconditionChecked(NamedTuple):
+    """A rule is about to be checked."""
+
+    call: Call
+    rule: Rule
+
+
+class PreconditionBroken(NamedTuple):
+    """Offered before the rule's fault is reported. A family that knows its cause reports that."""
+
+    fault: Fault
+    call: Call
+    site: Site
+    subject_fact: object
+    """What the op log knew of the rule's subject."""
+    plain: Exception | None
+    raises: bool
+
+
+class ProgramFailed(NamedTuple):
+    """An exception that is not torchsan's ends the program. A family may report its cause."""
+
+    error: Exception
+
+
+class Crashed(NamedTuple):
+    """Any exception ends the program, and has not been shown yet. Its finding may be improved."""
+
+    error: Exception
+
+
+class Ending(NamedTuple):
+    """The session is closing. From here on errors are recorded, not raised."""
+
+    error: BaseException | None
+
+
+class Events:
+    """A handler that throws anything but a `SanitizerError` is contained."""
+
+    def __init__(self, thread: ThreadState) -> None:
+        self._thread = thread
+        self._handlers: dict[type, list[Callable[[Any], object]]] = {}
+
+    def subscribe(self, kind: type[E], handler: Callable[[E], object], first: bool = False) -> None:
+        handlers = self._handlers.setdefault(kind, [])
+        handlers.insert(0 if first else len(handlers), handler)
+
+    def wanted(self, kind: type) -> bool:
+        return kind in self._handlers
+
+    @dispatch.uncompiled
+    def publish(self, event: object) -> None:
+        """Call the handlers as torchsan's own work, which is unseen and outside autograd."""
+        if type(event) in self._handlers:
+            with Checking(self._thread):
+                self.notify(event)
+
+    @dispatch.uncompiled
+    def notify(self, event: object) -> None:
+        """Call the handlers in the caller's own state, which costs less."""
+        for handler in self._handlers.get(type(event), ()):
+            try:
+                handler(event)
+            except SanitizerError:
+                raise
+            except Exception as error:
+                self._thread.bug(error)
+
+    def offer(self, event: object) -> bool:
+        """Call the handlers until one takes the event by returning True."""
+        return any(handler(event) for handler in self._handlers.get(type(event), ()))

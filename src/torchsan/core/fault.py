@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Context:
-    """What the engine knows around a fault. A hint may be chosen from it."""
+    """What is known around a fault. A hint may be chosen from it."""
 
     path: str | None = None
     """The innermost module's path in the model, such as `transformer.wte`."""

@@ -1,7 +1,5 @@
 """The codes that `torchsan.ignore` has switched off for the running code."""
 
-from __future__ import annotations
-
 from contextvars import ContextVar
 
 EVERY_CODE = "*"

@@ -1,7 +1,5 @@
 """The findings of a session: one for each cause, and what became of the errors that were raised."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import threading

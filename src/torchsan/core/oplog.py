@@ -1,42 +1,101 @@
-"""Small results that stay on the accelerator until they can all be read with one sync."""
+"""The op log: the ops since the last read, whose results' ranges wait on the device."""
 
-from __future__ import annotations
-
+import math
 import threading
-from collections import defaultdict
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchsan._compat import dispatch
-
-if TYPE_CHECKING:
-    from torchsan.core.session import Session
+from torchsan._compat import autograd, dispatch
+from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import covers_storage
+from torchsan.core import ranges
+from torchsan.core.batches import Batch, Batches
+from torchsan.core.rules import Call, Output
+from torchsan.core.session import Session
+from torchsan.core.sites import Site, Sites
+from torchsan.core.tags import Tag
+from torchsan.core.threads import ThreadState
+from torchsan.findings import Phase
 
 MOST_WAITING = 20_000
+LARGEST_KEPT = 1 << 16
+MOST_KEPT = 1 << 24
+"""Operands of up to `LARGEST_KEPT` bytes are kept until the read, up to so many bytes in all."""
 
-Then = Callable[[list[float]], None]
+
+@dataclass(eq=False)
+class Slot:
+    """What is known of the values in a storage. On an accelerator it is filled in at the read."""
+
+    fact: Any = None
+    """What a family has concluded from them."""
+    low: float | None = None
+    high: float | None = None
+
+
+class Logged(NamedTuple):
+    """A tensor as an op met it."""
+
+    slot: Slot | None
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    kept: Tensor | weakref.ref[Tensor] | None
+
+
+class Entry(NamedTuple):
+    """One result of an op."""
+
+    info: OpInfo
+    bound: dict[str, Any]
+    """The op's arguments by name, with a `Logged` for each tensor."""
+    result: Logged
+    site: Site
+    phase: Phase
+    step: int
+    batch: Batch | None
+    node: str | None
+    """In a backward pass, the class of the node whose own op this is."""
+
+
+Then = Callable[[float, float], None]
 
 
 class OpLog:
     defer_on_cpu = False
     """Tests set this, to run the accelerator's path on a machine that has none."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(
+        self,
+        session: Session,
+        thread: ThreadState,
+        sites: Sites,
+        batches: Batches,
+        slots: Tag[Slot],
+    ) -> None:
         self._session = session
-        self.waiting: list[tuple[list[Tensor], Then]] = []
-        self._streams: set[Any] = set()
+        self._thread = thread
+        self._sites = sites
+        self._batches = batches
+        self.slots = slots
+        self.may_sync = False
+        """Whether values on an accelerator are read at once too."""
+        self.waiting: list[tuple[torch.device | tuple[float, float], Then]] = []
+        self._buffers: dict[torch.device, ranges.Buffer] = {}
+        self._kept = 0
         self._lock = threading.RLock()
 
     @property
     def is_idle(self) -> bool:
-        """Whether a value on the CPU may be read at once, with no turn to wait for."""
+        """Whether a value on the CPU may be judged at once, with no turn to wait for."""
         return not (self.waiting or self.defer_on_cpu)
 
     def defers(self, tensor: Tensor) -> bool:
-        return not tensor.is_cpu or self.defer_on_cpu
+        return (not tensor.is_cpu or self.defer_on_cpu) and not self.may_sync
 
     def capturing(self, tensor: Tensor) -> bool:
         """While a CUDA graph is captured nothing runs, so there is nothing to check or to read."""
@@ -45,50 +104,92 @@ class OpLog:
             return True
         return False
 
-    def later(self, values: list[Tensor], then: Then) -> None:
-        """Call `then` with the numbers of these one-element tensors, in turn, at the next read."""
-        if values and not values[0].is_cpu:
-            self._streams.add(torch.accelerator.current_stream(values[0].device))
-        self.waiting.append((values, then))
-        if len(self.waiting) >= MOST_WAITING:
-            self.read()
+    def ask(self, values: Tensor, then: Then) -> None:
+        """Call `then` with the range that `values` have now: at once, or in turn at the next read."""
+        if not ranges.is_measurable(values):
+            return
+        if not self.defers(values) and not self.waiting:
+            then(*ranges.range_of(values))
+            return
+        with self._lock:
+            if self.defers(values):
+                device = values.device
+                if device not in self._buffers:
+                    self._buffers[device] = ranges.Buffer(device, MOST_WAITING)
+                self._buffers[device].write(values)
+                self.waiting.append((device, then))
+            else:
+                self.waiting.append((ranges.range_of(values), then))
+            if len(self.waiting) >= MOST_WAITING:
+                self.read()
 
-    def soon(self, values: list[Tensor], then: Then) -> None:
-        """As `later`, but at once where that costs no sync."""
-        if not self.is_idle or not all(value.is_cpu for value in values):
-            self.later(values, then)
-        else:
-            then(list(map(dispatch.item, values)))
+    def record(
+        self, call: Call, output: Output, then: Callable[[Entry, float, float], Any]
+    ) -> None:
+        """Give the output a slot. If its range is not finite, the slot's fact comes from `then`.
+
+        `then` runs at the read. It also gets the fact of the part that the op has not written.
+        """
+        values = output.values
+        entry = self.entry(call, output)
+        rest = None if covers_storage(values) else self.slots.get(values)
+        slot = Slot()
+        self.slots.set(values, slot)
+        entry = entry._replace(result=entry.result._replace(slot=slot))
+
+        def fill(low: float, high: float) -> None:
+            if rest is None:
+                slot.low, slot.high = low, high
+            else:
+                slot.fact = rest.fact
+            if not -math.inf < low <= high < math.inf:
+                then(entry, low, high)
+
+        self.ask(values, fill)
+
+    def entry(self, call: Call, output: Output) -> Entry:
+        """The running op. The operand that it has overwritten is `call.before`, if there is one."""
+        values, sites = output.values, self._sites
+
+        node = autograd.running_node() if autograd.in_backward() else None
+        return Entry(
+            call.info,
+            {name: self._argument(argument, values) for name, argument in output.bound.items()},
+            self._logged(values),
+            sites.here(),
+            self._thread.phase(),
+            self._session.step,
+            self._batches.now(),
+            node.name() if node is not None and sites.live().is_autograds_own else None,
+        )
+
+    def _argument(self, argument: Any, overwritten: Tensor) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._argument(each, overwritten) for each in argument]
+        if not isinstance(argument, Tensor):
+            return argument
+        seen = self._logged(argument)
+        return seen._replace(kept=None) if dispatch.stored_values(argument) is overwritten else seen
+
+    def _logged(self, tensor: Tensor) -> Logged:
+        size = tensor.numel() * tensor.element_size()
+        keeps = size <= LARGEST_KEPT and self._kept < MOST_KEPT and self.defers(tensor)
+        self._kept += size * keeps
+        shape = () if tensor.is_nested else tuple(tensor.shape)
+        kept = tensor if keeps else weakref.ref(tensor)
+        return Logged(self.slots.get(tensor), tensor.dtype, shape, kept)
+
+    def recall(self, logged: Logged) -> Tensor | None:
+        """The tensor, if it is still there and nothing has been written to it since."""
+        tensor = logged.kept() if isinstance(logged.kept, weakref.ref) else logged.kept
+        return tensor if tensor is not None and self.slots.get(tensor) is logged.slot else None
 
     def read(self) -> None:
-        """Fetch all waiting values, with one sync for each device, and act on them in order."""
+        """Fetch all waiting ranges, with one sync for each device, and act on them in order."""
         if not self.waiting:
             return
         with self._lock:
-            waiting, self.waiting = self.waiting, []
-            streams, self._streams = self._streams, set()
-            for stream in streams:
-                torch.accelerator.current_stream(stream.device).wait_stream(stream)
-            numbers = iter(_fetch([value for values, _ in waiting for value in values]))
-            for values, then in waiting:
-                then([next(numbers) for _ in values])
-
-
-def _fetch(values: list[Tensor]) -> list[float]:
-    groups: dict[torch.device, dict[torch.dtype, list[int]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    for position, value in enumerate(values):
-        groups[value.device][value.dtype].append(position)
-    numbers = [0.0] * len(values)
-    for device, by_dtype in groups.items():
-        wide = torch.float32 if device.type == "mps" else torch.float64
-        stacks = [
-            torch.stack([values[n].reshape(()) for n in group]) for group in by_dtype.values()
-        ]
-        fetched = torch.cat([stack.to(wide) for stack in stacks]).tolist()
-        for position, value in zip(
-            (n for group in by_dtype.values() for n in group), fetched, strict=True
-        ):
-            numbers[position] = value
-    return numbers
+            waiting, self.waiting, self._kept = self.waiting, [], 0
+            fetched = {device: iter(buffer.take()) for device, buffer in self._buffers.items()}
+            for source, then in waiting:
+                then(*(source if isinstance(source, tuple) else next(fetched[source])))

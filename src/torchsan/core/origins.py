@@ -1,9 +1,8 @@
 """Where each value was made. The answer is kept on the tensor's storage, and dies with it."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,9 +10,7 @@ from torchsan._compat import dispatch
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import covers_storage, tensors_in
 from torchsan.core.sites import Site
-
-if TYPE_CHECKING:
-    from torchsan.core.oplog import OpLog
+from torchsan.core.tags import Tag
 
 MOST_MAKERS = 8
 MOST_MEASURED = 1 << 16
@@ -26,10 +23,8 @@ class Origin(NamedTuple):
     low: float | None = None
     """With `high`, the range of the values made there. It is taken when they are mixed with others."""
     high: float | None = None
-
-    @property
-    def is_allocation(self) -> bool:
-        return "empty" in self.op
+    is_allocation: bool = False
+    """The op only took memory, and wrote nothing to it."""
 
 
 Makers = tuple[Origin, ...]
@@ -39,36 +34,35 @@ UNKNOWN: Makers = (Origin(Site(()), ""),)
 
 
 class Origins:
-    def __init__(self, mark: str, flags: OpLog) -> None:
-        self.mark = mark
-        self._flags = flags
+    def __init__(self, tag: Tag[Makers], defers: Callable[[Tensor], bool]) -> None:
+        self.tag = tag
+        self._defers = defers
 
     def makers(self, tensor: Tensor) -> Makers:
-        values = dispatch.stored_values(tensor)
-        return UNKNOWN if values is None else getattr(values.untyped_storage(), self.mark, UNKNOWN)
+        return self.tag.get(tensor) or UNKNOWN
 
     def of(self, tensor: Tensor, value: float | None = None) -> Origin | None:
         """Where `value` in `tensor` was made, if that is certain."""
         return choose(self.makers(tensor), value)
 
     def made(self, values: Tensor, site: Site, info: OpInfo) -> None:
-        setattr(values.untyped_storage(), self.mark, (Origin(site, info.label),))
+        origin = Origin(site, info.label, None, None, info.is_allocation)
+        setattr(values.untyped_storage(), self.tag.attribute, (origin,))
 
     def note(self, values: Tensor, site: Site, info: OpInfo, moved: list[Any] | None) -> None:
         """The op wrote `values`: made them, or took them from the tensors and numbers in `moved`."""
-        storage = values.untyped_storage()
         pieces: list[tuple[Makers, Tensor | None]] = []
         if info.written and not covers_storage(values):
-            pieces.append((getattr(storage, self.mark, UNKNOWN), None))
+            pieces.append((self.makers(values), None))
         if moved is None:
-            pieces.append(((Origin(site, info.label),), values))
+            pieces.append(((Origin(site, info.label, is_allocation=info.is_allocation),), values))
         for source in moved or ():
             if isinstance(source, int | float):
                 pieces.append(((Origin(site, info.label, source, source),), None))
             for tensor in tensors_in(source):
                 # What an in-place op has just changed can no longer be measured.
                 pieces.append((self.makers(tensor), None if tensor is values else tensor))
-        setattr(storage, self.mark, self._mix(pieces))
+        self.tag.set(values, self._mix(pieces))
 
     def _mix(self, pieces: list[tuple[Makers, Tensor | None]]) -> Makers:
         if all(makers == pieces[0][0] for makers, _ in pieces):
@@ -85,11 +79,7 @@ class Origins:
         return tuple(mixed.values()) if 0 < len(mixed) <= MOST_MAKERS else UNKNOWN
 
     def _range(self, tensor: Tensor | None) -> tuple[float | None, float | None]:
-        if (
-            tensor is None
-            or self._flags.defers(tensor)
-            or dispatch.stored_values(tensor) is not tensor
-        ):
+        if tensor is None or self._defers(tensor) or dispatch.stored_values(tensor) is not tensor:
             return None, None
         if tensor.is_floating_point() and tensor.numel() > MOST_MEASURED:
             return None, None

@@ -1,7 +1,5 @@
 """Changes to other people's objects, each made so that it can be undone."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util

@@ -1,7 +1,5 @@
 """From a code object and an offset to a line of source, and whose code it is."""
 
-from __future__ import annotations
-
 import functools
 import glob
 import itertools

@@ -1,8 +1,5 @@
 """The table of what must hold before a kernel may run."""
 
-from __future__ import annotations
-
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,14 +9,12 @@ from torch import Tensor
 
 from torchsan.core.fault import Fault
 
-FAMILIES = ("torchsan.checks.index", "torchsan.checks.graph.sparse")
-
 
 @dataclass
 class Rule(ABC):
     """A condition on the values of one argument, the `subject`.
 
-    On the CPU the engine asks `holds`. On an accelerator it must not wait for the answer: it keeps
+    On the CPU torchsan asks `holds`. On an accelerator it must not wait for the answer: it keeps
     the flag from `broken`, launches the kernel on `harmless`, and reads all flags together later.
     Until then it keeps a copy of the rule, so a rule holds no large tensor beside its subject.
     """
@@ -40,13 +35,19 @@ class Rule(ABC):
     def harmless(self) -> Tensor | None:
         """Without a sync: the subject's values if the rule holds, else some that the kernel takes.
 
-        None if there are none. The engine then waits for `holds` on every device.
+        None if there are none. torchsan then waits for `holds` on every device.
         """
         return None
 
     def cpu_raises(self) -> bool:
         """Whether the CPU kernel safely refuses this subject, so that it can be asked for its error."""
         return True
+
+
+class IndexRule(Rule):
+    """A rule whose subject holds positions in something of the size `bound`."""
+
+    bound: int
 
 
 Rules = Callable[..., Iterable[Rule]]
@@ -66,7 +67,7 @@ _TABLE: dict[Any, Precondition] = {}
 
 
 def precondition(*ops: Any, layout: str = "", echo: bool = False) -> Callable[[R], R]:
-    """File a function under op overloads, such as `aten.gather.default` and `aten.gather.out`.
+    """File a function under op overloads, such as the default one and the one with `out`.
 
     It gets the op's arguments in the op's own order, less trailing defaults, and yields its rules.
     """
@@ -82,6 +83,5 @@ def precondition(*ops: Any, layout: str = "", echo: bool = False) -> Callable[[R
 
 
 def table() -> Mapping[Any, Precondition]:
-    for family in FAMILIES:
-        importlib.import_module(family)
+    """The preconditions of the families that have been imported."""
     return _TABLE

@@ -9,19 +9,26 @@ import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from torchsan.core import patches
 from torchsan.core.ledger import MOST_FINDINGS, Ledger, explained_error, sanitizer_errors
 from torchsan.core.spool import Spool
 from torchsan.findings import Finding, Report, SanitizerError
 from torchsan.render import terminal
 from torchsan.settings import Settings
 
-if TYPE_CHECKING:
-    from torchsan.core.monitor import Monitor
-
 HISTORY_STEPS = 100
+
+
+class Attached(Protocol):
+    """What a session needs of its monitor."""
+
+    sees_ops: bool
+
+    def look(self) -> None: ...
+    def look_away(self) -> None: ...
+    def notice_ending(self, ending: BaseException | None) -> None: ...
+    def finish(self, ending: BaseException | None) -> None: ...
 
 
 class _ThisThread(threading.local):
@@ -47,7 +54,7 @@ class Session:
         whole_program: bool = False,
         is_trial: bool = False,
     ) -> None:
-        """`equip` is called once torch is imported, and must be importable by a child process."""
+        """`equip` is called as the session opens, and must be importable by a child process."""
         self.settings = settings
         self.equip = equip
         self.whole_program = whole_program
@@ -58,7 +65,7 @@ class Session:
         self.is_child = parent_spool is not None
         self.spool = Spool(parent_spool.folder if parent_spool else None)
         self.ledger = Ledger(self._changed)
-        self.monitor: Monitor | None = None
+        self.monitor: Attached | None = None
         self.undo = ExitStack()
         self.is_open = False
         self.step = 0
@@ -72,14 +79,10 @@ class Session:
         self._had_bug = False
 
     def open(self) -> None:
-        from torchsan.process import new_processes, new_threads
-
         self.is_open = True
         self.outer = None if self.is_trial else current()
         self.undo.enter_context(self.in_this_thread())
-        self.undo.enter_context(patches.shared(new_threads.follow))
-        self.undo.enter_context(patches.shared(new_processes.follow))
-        self.undo.enter_context(patches.when_imported("torch", self._attach))
+        self.equip(self)
 
     @contextlib.contextmanager
     def in_this_thread(self) -> Iterator[None]:
@@ -91,9 +94,10 @@ class Session:
         finally:
             _make_current(outer)
 
-    def _attach(self) -> None:
+    def attach(self, install: Callable[[Session], None]) -> None:
+        """The program has imported torch, so `install` can make the monitor."""
         with self.contained("torchsan"):
-            self.equip(self)
+            install(self)
             if self.monitor is not None and current() is self:
                 self.monitor.look()
             if threading.get_ident() != self._thread_id:
@@ -243,9 +247,10 @@ def _make_current(session: Session | None) -> None:
 def _versions() -> dict[str, str]:
     import platform
 
-    import torchsan
-
-    versions = {"torchsan": torchsan.__version__, "python": platform.python_version()}
+    versions = {
+        "torchsan": sys.modules["torchsan"].__version__,
+        "python": platform.python_version(),
+    }
     if torch_version := getattr(sys.modules.get("torch"), "__version__", None):
         versions["torch"] = str(torch_version)
     return {**versions, "platform": f"{platform.system()} {platform.machine()}"}

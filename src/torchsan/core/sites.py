@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import itertools
 import sys
 import threading
@@ -76,6 +77,12 @@ class Site:
         return places.place_at(*self._blamed) if self._blamed else None
 
     @cached_property
+    def is_raise(self) -> bool:
+        """Whether the blamed instruction is a `raise` or a failing `assert`."""
+        code, offset = self._blamed or (None, 0)
+        return code is not None and code.co_code[offset] == dis.opmap["RAISE_VARARGS"]
+
+    @cached_property
     def is_in_package(self) -> bool:
         """Whether a library other than torch and NumPy made the call, and not the user."""
         files = (code.co_filename for code, _ in self._shown)
@@ -128,6 +135,10 @@ class Site:
                 outer._frames, outer._modules = self._frames[depth:], self._modules
                 return outer
         return self
+
+    @property
+    def line(self) -> tuple[str, int] | None:
+        return (self.location.file, self.location.line) if self.location else None
 
     def __getstate__(self) -> dict[str, Any]:
         """On its way to another process, a site is worked out, and keeps the user's frames only."""

@@ -1,7 +1,5 @@
 """How child processes hand in their findings: each keeps a report of its own in one folder."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,26 +1,22 @@
-"""The finding codes. Each file in `codes/` holds the entries of one topic."""
-
-from __future__ import annotations
+"""The finding codes. Each family keeps its own in `codes.toml`."""
 
 import functools
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
-from torchsan.findings.finding import Family
+from torchsan import families
 
 
 @dataclass(frozen=True)
 class Code:
     name: str
-    family: Family
+    family: str
     summary: str
     meaning: str
     faulty: str
     """A whole program that gives this code; with `log`, a log that `torchsan explain` gives it for."""
     fix: str
-    mended: str
+    fixed: str
     intended: str
     """When the pattern is no mistake."""
     options: str = ""
@@ -28,14 +24,17 @@ class Code:
     log: bool = False
 
 
-@functools.cache
 def codes() -> Mapping[str, Code]:
-    found = [
-        Code(name, **entry)
-        for file in sorted(Path(__file__).with_name("codes").glob("*.toml"))
-        for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items()
-    ]
-    return {code.name: code for code in found}
+    return _codes(tuple(families.FAMILIES))
+
+
+@functools.cache
+def _codes(packages: tuple[str, ...]) -> Mapping[str, Code]:
+    return {
+        name: Code(name, family, **entry)
+        for family, table in families.tables("codes.toml", packages)
+        for name, entry in table.items()
+    }
 
 
 def lookup(name: str) -> Code:

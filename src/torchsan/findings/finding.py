@@ -1,12 +1,9 @@
 """One fault, as frozen data. The terminal, JSON, Markdown and HTML all show these fields."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Family = Literal["index", "nonfinite", "precision", "kernel", "graph"]
 Severity = Literal["error", "warning", "note"]
 Phase = Literal["forward", "backward", "optimizer", "input"]
 
@@ -39,7 +36,7 @@ class Finding:
     """A fault: what happened, where, with which values, and what to do about it."""
 
     code: str
-    family: Family
+    family: str
     severity: Severity
     message: str
     hint: str

@@ -1,7 +1,5 @@
 """Numbers and names as messages spell them."""
 
-from __future__ import annotations
-
 
 def number(value: float | complex) -> str:
     return str(value) if isinstance(value, int) else f"{value:.6g}"

@@ -17,8 +17,8 @@ from torchsan import settings as settings_module
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.patches import when_imported
 from torchsan.core.session import Session
-from torchsan.features import equip
 from torchsan.findings import SanitizerError
+from torchsan.process.features import equip
 from torchsan.render import terminal
 from torchsan.settings import Settings
 
@@ -74,7 +74,7 @@ class _Cells:
         self._shell = shell
         self._settings = settings
         self._session: Session | None = None
-        self._marks: tuple[str, str] | None = None
+        self._tag_prefix: str | None = None
         self._depth = 0
         """A magic such as `%%capture` runs a cell inside a cell."""
 
@@ -113,14 +113,15 @@ class _Cells:
 
     def _carry_on(self, session: Session) -> None:
         """What earlier cells noted on tensors holds for as long as every op has been seen."""
-        monitor = session.monitor
+        from torchsan.core.monitor import monitor_of  # It needs torch.
+
+        monitor = monitor_of(session)
         if monitor is None or not monitor.sees_ops:
-            self._marks = None
-        elif self._marks is None:
-            self._marks = monitor.origins.mark, monitor.trails.mark
+            self._tag_prefix = None
+        elif self._tag_prefix is None:
+            self._tag_prefix = monitor.tags.prefix
         else:
-            monitor.origins.mark, monitor.trails.mark = self._marks
-            monitor.trails.any_born = True
+            monitor.tags.continue_from(self._tag_prefix)
 
     def _was_shown(self, ending: BaseException | None) -> None:
         if self._session is not None and isinstance(ending, SanitizerError):

@@ -1,7 +1,5 @@
 """Notices compiled and scripted code, so that the closing line can say what was not seen."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any

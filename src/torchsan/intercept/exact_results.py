@@ -3,8 +3,6 @@
 Such a call runs twice: once to be seen, and once with the mode off, for the result that is kept.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,7 +24,7 @@ def _without_gradient(matrix: Tensor) -> bool:
     return not (matrix.requires_grad and torch.is_grad_enabled())
 
 
-TAKES_DETOUR: dict[Any, Callable[[dict[str, Any]], object]] = {
+DIFFERS_UNDER_A_MODE: dict[Any, Callable[[dict[str, Any]], object]] = {
     aten.cross_entropy_loss.default: lambda call: (
         call.get("label_smoothing") and call.get("weight") is not None
     ),
@@ -46,7 +44,7 @@ def install(monitor: Monitor) -> None:
 def patch(undo: ExitStack) -> None:
     """A composite op is taken apart at its autograd key, before the mode could see it."""
     override = undo.enter_context(dispatch.kernel_overrides())
-    for op in filter(dispatch.is_composite, TAKES_DETOUR):
+    for op in filter(dispatch.is_composite, DIFFERS_UNDER_A_MODE):
         for backend in dispatch.backend_keys():
             override(op, f"Autograd{backend}", functools.partial(_above_autograd, op))
 
@@ -58,15 +56,15 @@ def _above_autograd(op: Any, replaced: Kernel) -> Kernel:
 
     @dispatch.uncompiled
     def run(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Under a mode of the program's, a plain run takes the detour too.
+        # Under a mode of the program's, a plain run computes it the other way too.
         return (both if dispatch.mode_count() == 1 else kernel)(*args, **kwargs)
 
     return run
 
 
 def around(op: Any, seen: Kernel, unseen: Kernel) -> Kernel:
-    """`seen`, with the result of `unseen` for a call that takes a detour."""
-    if op not in TAKES_DETOUR:
+    """`seen`, with the result of `unseen` for a call that differs under a mode."""
+    if op not in DIFFERS_UNDER_A_MODE:
         return seen
 
     @dispatch.uncompiled
@@ -92,6 +90,6 @@ def _matters(monitor: Monitor, op: Any, call: dict[str, Any]) -> bool:
     return bool(
         monitor.thread.looking
         and not monitor.settings.fix
-        and TAKES_DETOUR[op](call)
+        and DIFFERS_UNDER_A_MODE[op](call)
         and not any(each.is_meta or dispatch.is_wrapped(each) for each in tensors_in(call))
     )

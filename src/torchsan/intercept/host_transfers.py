@@ -1,7 +1,5 @@
 """The ways in which numbers enter and leave tensors with no op that a dispatch mode could see."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,24 +9,16 @@ from torch import Tensor
 
 from torchsan._compat import dispatch
 from torchsan._compat.tensors import tensors_in
-from torchsan.core import measuring
+from torchsan.core.events import Destination, ValueRead
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched
 
-READ = "a result that the program reads"
-TO_NUMPY = "a result that goes to NumPy"
-SAVED = "a tensor that the program saves"
-EXITS = [
-    (Tensor, "tolist", READ),
-    (Tensor, "numpy", TO_NUMPY),
-    (Tensor, "__repr__", "a result that the program prints"),
-    (torch, "save", SAVED),
+EXITS: list[tuple[Any, str, Destination]] = [
+    (Tensor, "tolist", "python"),
+    (Tensor, "numpy", "numpy"),
+    (Tensor, "__repr__", "terminal"),
+    (torch, "save", "file"),
 ]
-
-
-def lists_good_values(tensor: Tensor, words: str) -> bool:
-    """Whether it leaves as a Python list with some finite numbers, for the program to pick from."""
-    return words == READ and bool(measuring.comparable(tensor).isfinite().any())
 
 
 def install(monitor: Monitor) -> None:
@@ -36,8 +26,8 @@ def install(monitor: Monitor) -> None:
 
 
 def _patch(undo: ExitStack) -> None:
-    for owner, name, words in EXITS:
-        undo.enter_context(patched(owner, name, noticing(words)))
+    for owner, name, to in EXITS:
+        undo.enter_context(patched(owner, name, _noticing(to)))
     undo.enter_context(patched(torch, "frombuffer", _announcing))
 
 
@@ -55,13 +45,13 @@ def _announcing(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return announced
 
 
-def noticing(words: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _noticing(to: Destination) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def wrap(leave: Callable[..., Any]) -> Callable[..., Any]:
         @dispatch.uncompiled
         def checked(*args: Any, **kwargs: Any) -> Any:
             if not torch.compiler.is_compiling() and (monitor := active()):
                 for tensor in tensors_in(args[0] if args else kwargs):
-                    monitor.fire(monitor.hooks.value_leaves, tensor, words)
+                    monitor.events.publish(ValueRead(tensor, to))
             return leave(*args, **kwargs)
 
         return checked

@@ -1,8 +1,5 @@
 """Sees each batch that a DataLoader hands out."""
 
-from __future__ import annotations
-
-import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -11,6 +8,7 @@ from typing import Any
 
 from torchsan._compat import dispatch, hooks
 from torchsan.core.batches import Batch, Epoch, size_of
+from torchsan.core.events import BackwardEnded, BatchFetched
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched
 
@@ -21,7 +19,7 @@ _epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
 
 def install(monitor: Monitor) -> None:
     monitor.share(_patch)
-    monitor.hooks.after_backward.append(functools.partial(_count_backward, monitor))
+    monitor.events.subscribe(BackwardEnded, lambda event: _count_backward(monitor))
 
 
 def _patch(undo: ExitStack) -> None:
@@ -44,9 +42,9 @@ def _next(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if monitor is None or state is None:
             return fetch(iterator)
         dataset, handed_out = state
-        for again in monitor.hooks.batch_again:
-            if (batch := again(dataset)) is not NotImplemented:
-                return batch
+        again = monitor.batches.again
+        if again is not None and (batch := again(dataset)) is not NotImplemented:
+            return batch
         epoch = _epochs.get(iterator)
         if epoch is None or handed_out == 0:
             caller = sys._getframe(1).f_globals.get("__name__", "")
@@ -62,7 +60,7 @@ def _next(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
             batches.pinned = None
         epoch.fetched = handed_out + 1
         epoch.sizes = (*epoch.sizes[-KEPT_SIZES:], size_of(batch))
-        monitor.fire(monitor.hooks.batch_fetched, dataset, batch)
+        monitor.events.publish(BatchFetched(dataset, batch))
         return batch
 
     return noticed

@@ -1,10 +1,6 @@
-"""Sees every op: notes where it ran, and scans what it gave."""
+"""Sees every op: runs the rules that are filed under it, and notes where it ran."""
 
-from __future__ import annotations
-
-import cmath
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,38 +8,12 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd, dispatch, needs, ops, reentry
-from torchsan._compat.ops import OpInfo
-from torchsan._compat.tensors import tensors_in
-from torchsan.checks.nonfinite import damage
-from torchsan.checks.nonfinite.weights import Weights
-from torchsan.core import measuring
+from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
-from torchsan.core.rules import Call, Kernel
+from torchsan.core.rules import Call, Check, Kernel, Route
+from torchsan.core.sites import Site
 from torchsan.findings import SanitizerError
 from torchsan.intercept import exact_results
-
-LOSES_ITS_OPERAND = frozenset(
-    [
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "sqrt",
-        "rsqrt",
-        "reciprocal",
-        "div",
-        "pow",
-        "exp",
-        "acos",
-        "asin",
-        "atanh",
-        "addcdiv",
-    ]
-)
-"""In place, these are the likely culprits, so their operand is copied first."""
-INITIALISERS = frozenset(["copy", "uniform", "normal", "fill", "zero", "set"])
-LARGEST_ARRIVAL = 1 << 28
-"""A larger array may be a memory-mapped file, which a scan would read whole."""
 
 
 def install(monitor: Monitor) -> None:
@@ -54,45 +24,38 @@ def install(monitor: Monitor) -> None:
     monitor.sees_ops = (
         settings.level == "full" or settings.fix or settings.shadow or bool(settings.target)
     )
-    monitor.hooks.finish.append(mode.finish)
+    monitor.events.subscribe(Ending, mode.finish)
 
 
 class _Route:
     """How one op is run and looked at in this session."""
 
-    __slots__ = ("decomposes", "info", "is_plain", "kernel", "may_call_others")
-
     def __init__(self, op: Any, monitor: Monitor, mode: dispatch.BottomMode) -> None:
         self.info = info = ops.op_info(op)
         self.decomposes = dispatch.is_composite(op)
         self.may_call_others = self.decomposes or not (info.is_idle or info.is_pointwise)
+        self.gives_new = not (info.written or info.is_foreach or info.is_arrival or info.is_idle)
         kernel: Kernel = dispatch.raw_call(op)
         if self.decomposes:
             kernel = exact_results.around(op, functools.partial(mode.decompose, op), kernel)
         if self.decomposes or info.autocasts_inside:
             callers = ops.AUTOCAST_INSIDE.get(info.name, ())
             kernel = reentry.under_callers_autocast(op, callers, kernel)
-        for wrap in () if self.decomposes else monitor.hooks.around_op:
+        route = Route((), kernel, ())
+        if not self.decomposes:
             with monitor.session.contained():
-                kernel = wrap(op, kernel)
-        self.kernel = kernel
-        self.is_plain = not (info.written or info.moved or info.name in _SPECIAL or info.is_foreach)
-
-
-_SPECIAL = (
-    ops.UNWRITTEN | ops.ARRIVALS | damage.WATCHED_OPS | ops.ONLY_FIRST_RESULT | {"_linalg_slogdet"}
-)
+                route = monitor.rules.route(info, kernel)
+        self.before, self.kernel, self.after = route
 
 
 class _Mode(dispatch.BottomMode):
     def __init__(self, monitor: Monitor) -> None:
         super().__init__()
         self._monitor = monitor
-        self._routes: dict[int, _Route] = {}
-        self._weights = Weights(monitor)
+        self._routes: dict[int, _Route] = monitor.rules.routes
         self._is_open = True
 
-    def finish(self, ending: BaseException | None) -> None:
+    def finish(self, event: Ending) -> None:
         self._is_open = False
         self._monitor.session.checked["op"] += self._monitor.ops_seen
 
@@ -117,44 +80,40 @@ class _Mode(dispatch.BottomMode):
             if route.decomposes:
                 return route.kernel(*args, **kwargs)
         info = route.info
-        before = self._before(info, args) if info.written else None
+        call = Call(info, args, kwargs)
+        if route.before:
+            self._run_before(route.before, call)
         try:
             result = route.kernel(*args, **kwargs)
         except SanitizerError:
             raise
         except Exception as error:
-            result = self._after_failure(Call(op, args, kwargs), error)
+            result = self._after_failure(call, error)
             if result is NotImplemented:
                 raise
         monitor.ops_seen += 1
-        if info.is_idle:
-            if info.is_located_view and torch.is_grad_enabled() and args[0].requires_grad:
-                try:
-                    monitor.sites.note_forward(monitor.sites.live())
-                except Exception as error:
-                    monitor.session.bug(error)
-            return result
         try:
+            if info.is_idle:
+                if info.is_located_view and torch.is_grad_enabled() and args[0].requires_grad:
+                    monitor.sites.note_forward(monitor.sites.live())
+                if not route.after:
+                    return result
             with dispatch.without_modes():
-                site = None
-                if autograd.graph_task_id() == -1 or torch.is_grad_enabled():
-                    site = monitor.sites.live()
+                call.result, site = result, None
+                if not info.is_idle and (autograd.graph_task_id() == -1 or torch.is_grad_enabled()):
+                    call.site = site = monitor.sites.live()
                     monitor.sites.note_forward(site)
-                # Nearly every op ends here, so this path is written out.
-                if (
-                    route.is_plain
-                    and type(result) is Tensor
-                    and _is_dense_on_cpu(result)
-                    and not monitor.flags.defer_on_cpu
-                ):
-                    if site is not None:
-                        monitor.origins.made(result, site, info)
-                    dtype = result.dtype
-                    if dtype not in measuring.SCANNED or (
-                        dtype in measuring.SUMMED and cmath.isfinite(result.sum().item())
-                    ):
-                        return result
-                self._look_closely(info, args, kwargs, result, site, before)
+                if route.gives_new and type(result) is Tensor and _is_strided(result):
+                    call.values = result
+                # The rules come first, as they may ask what the memory held before.
+                for check in route.after:
+                    check(call)
+                if site is None:
+                    pass
+                elif call.values is None or info.moved:
+                    self._note_origins(call, site)
+                else:
+                    monitor.origins.made(result, site, info)
         except SanitizerError:
             raise
         except Exception as error:
@@ -173,104 +132,39 @@ class _Mode(dispatch.BottomMode):
         # The subclass goes first, and the plain ops that it runs come back here.
         return NotImplemented
 
-    def _before(self, info: OpInfo, args: Any) -> Tensor | None:
-        target = args[0] if args and info.written[0] == "self" else None
-        if (
-            not isinstance(target, Tensor)
-            or not target.is_floating_point()
-            or self._monitor.flags.defers(target)
-        ):
-            return None
-        is_weight = damage.is_weight(self._weights.behind(target)) and info.name not in INITIALISERS
-        is_needed = is_weight or info.name in LOSES_ITS_OPERAND
-        if is_needed and dispatch.stored_values(target) is target:
-            with self._monitor.checking():
-                return target.clone()
-        return None
+    def _run_before(self, checks: Sequence[Check], call: Call) -> None:
+        try:
+            with dispatch.without_modes():
+                for check in checks:
+                    check(call)
+        except SanitizerError:
+            raise
+        except Exception as error:
+            self._monitor.session.bug(error)
 
     def _after_failure(self, call: Call, error: Exception) -> Any:
-        for hook in self._monitor.hooks.op_failed:
+        for rule in self._monitor.rules.on_failure:
             with self._monitor.checking():
-                if (result := hook(call, error)) is not NotImplemented:
+                if (result := rule(call, error)) is not NotImplemented:
                     return result
         return NotImplemented
 
-    def _look_closely(
-        self, info: OpInfo, args: Any, kwargs: Any, result: Any, site: Any, before: Tensor | None
-    ) -> None:
-        monitor = self._monitor
-        bound = info.bind(args, kwargs)
-        if info.name in damage.WATCHED_OPS and (monitor.trails.any_born or monitor.flags.waiting):
-            with monitor.checking():
-                monitor.sinks.notice_op(info, bound, result)
-        if info.name == "_linalg_slogdet":
-            monitor.trails.last_slogdet = site
-        results = list(tensors_in(result))
-        if info.name in ops.ONLY_FIRST_RESULT:
-            results = results[:1]
-        written = info.written_tensors(bound)
-        if site is not None and written and autograd.rebases_view(written[0], args):
+    def _note_origins(self, call: Call, site: Site) -> None:
+        monitor, info, outputs = self._monitor, call.info, call.outputs()
+        written = next((output.tensor for output in outputs if output.in_place), None)
+        if written is not None and autograd.rebases_view(written, call.args):
             monitor.sites.note_next_node(site)
-        fresh = [tensor for tensor in results if not any(tensor is each for each in written)]
-        calls = info.single_calls(bound)
-        for number, tensor in enumerate(fresh + written):
-            values = dispatch.stored_values(tensor)
-            if values is None or monitor.flags.capturing(values):
-                continue
-            own = calls[number % len(calls)]
-            if written:
-                own = ops.without_other_statistics(own, tensor)
-            if info.name == "set" and hasattr(values.untyped_storage(), monitor.origins.mark):
-                continue  # A view of a storage that is known, here or from a worker.
-            # The scan comes first, as it asks whether the memory had been written before.
-            if _is_worth_a_scan(info, values):
-                old = before if number == len(fresh) else None
-                self._scan(info, own, tensor, values, old, in_place=number >= len(fresh))
-            if site is not None:
-                moved = (
-                    [own.get(name) for name in info.moved] if info.moved and number == 0 else None
-                )
-                monitor.origins.note(values, site, info, moved)
-
-    def _scan(
-        self,
-        info: OpInfo,
-        bound: dict[str, Any],
-        tensor: Tensor,
-        values: Tensor,
-        before: Tensor | None,
-        in_place: bool,
-    ) -> None:
-        monitor = self._monitor
-        if monitor.flags.defers(values) and not (info.name in ops.ARRIVALS and values.is_cpu):
-            monitor.trails.follow_later(info, bound, values)
-        elif _looks_finite(values):
-            if in_place:
-                monitor.trails.overwritten(values)
-            return
-        else:
-            with monitor.checking():
-                monitor.trails.follow(info, bound, values, before)
-        if in_place:
-            with monitor.checking():
-                monitor.sinks.notice_write(self._weights.behind(tensor), before)
+        for output in outputs:
+            if not (info.adopts_storage and monitor.origins.tag.get(output.values)):
+                moves = info.moved and output.is_first
+                moved = [output.bound.get(name) for name in info.moved] if moves else None
+                monitor.origins.note(output.values, site, info, moved)
 
 
 _PLAIN = object()
 
 
-def _is_dense_on_cpu(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def _is_worth_a_scan(info: OpInfo, values: Tensor) -> bool:
-    if info.name in ops.ARRIVALS and values.numel() > LARGEST_ARRIVAL:
-        return False
-    return values.dtype in measuring.SCANNED and info.name not in ops.UNWRITTEN
-
-
-def _looks_finite(values: Tensor) -> bool:
-    """A sum can overflow on finite values, so False needs confirming."""
-    if values.dtype in measuring.SUMMED:
-        return cmath.isfinite(values.sum().item())
-    return all(math.isfinite(end.item()) for end in measuring.ends(values))
+def _is_strided(tensor: Tensor) -> bool:
+    if tensor.is_cpu:
+        return tensor.layout is torch.strided and not tensor.is_nested
+    return dispatch.stored_values(tensor) is tensor

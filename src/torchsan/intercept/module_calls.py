@@ -1,7 +1,5 @@
 """The patches that only `watch` needs: outermost module calls, and numbers read from tensors."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,9 +12,9 @@ from torch.fx import GraphModule
 
 from torchsan._compat import autograd, dispatch, hooks
 from torchsan._compat.hooks import PLAIN_CALL
+from torchsan.core.events import ModuleCalled, ValueRead
 from torchsan.core.monitor import active
 from torchsan.core.patches import patched
-from torchsan.intercept.host_transfers import READ
 
 
 class _Depth(threading.local):
@@ -55,11 +53,7 @@ dispatch.uncompiled(_module_call, callees=False)
 def _outermost(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     monitor = None if is_compiling() else active()
     if monitor is not None and not autograd.in_backward():
-        for hook in monitor.hooks.outermost_call:
-            try:
-                hook(module, args, kwargs)
-            except Exception as error:
-                monitor.session.bug(error)
+        monitor.events.notify(ModuleCalled(module, args, kwargs))
 
 
 def _read(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -79,7 +73,8 @@ def _was_read(tensor: Tensor, value: float) -> None:
     if monitor is None or monitor.sees_ops or monitor.thread.in_optimizer:
         return
     if value != value:
-        monitor.fire(monitor.hooks.value_leaves, tensor, READ)
-    elif monitor.flags.waiting and not torch.is_grad_enabled():
-        # Without training there is no update at which the flags would be read.
-        monitor.fire([monitor.flags.read])
+        monitor.events.publish(ValueRead(tensor, "python"))
+    elif monitor.log.waiting and not torch.is_grad_enabled():
+        # Without training there is no update at which the op log would be read.
+        with monitor.checking():
+            monitor.log.read()

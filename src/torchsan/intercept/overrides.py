@@ -1,9 +1,7 @@
 """Checks preconditions in front of the kernels themselves: at both levels, and in every thread."""
 
-from __future__ import annotations
-
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -14,11 +12,12 @@ from torch import Tensor
 from torchsan._compat import dispatch
 from torchsan._compat.ops import op_info
 from torchsan._compat.tensors import tensors_in
-from torchsan.checks.nonfinite import damage
 from torchsan.core import origins, preconditions
 from torchsan.core.batches import rows_of
+from torchsan.core.events import PreconditionBroken, PreconditionChecked
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.oplog import OpLog
+from torchsan.core.patches import Installer
 from torchsan.core.preconditions import Precondition, Rule
 from torchsan.core.rules import Call, Kernel
 from torchsan.core.sites import Site
@@ -30,13 +29,22 @@ REFUSING_ON_CPU = ("aten.embedding.default", "aten.nll_loss_forward.default")
 
 
 def install(monitor: Monitor) -> None:
-    monitor.share(_override_kernels)
+    # By module, as a family that is imported later files more while these are still in place.
+    for module in dict.fromkeys(each.rules.__module__ for each in preconditions.table().values()):
+        monitor.share(_installer(module))
 
 
-def _override_kernels(undo: ExitStack) -> None:
+@functools.cache
+def _installer(module: str) -> Installer:
+    return functools.partial(_override_kernels, module)
+
+
+def _override_kernels(module: str, undo: ExitStack) -> None:
     override = undo.enter_context(dispatch.kernel_overrides())
     backends = dispatch.backend_keys()
     for op, precondition in preconditions.table().items():
+        if precondition.rules.__module__ != module:
+            continue
         composite = dispatch.is_composite(op)
         keys = [dispatch.COMPOSITE] if composite else [precondition.layout + b for b in backends]
         for key in keys:
@@ -46,7 +54,7 @@ def _override_kernels(undo: ExitStack) -> None:
 
 
 def _checking(op: Any, precondition: Precondition, composite: bool) -> Callable[[Kernel], Kernel]:
-    refuses = str(op) in REFUSING_ON_CPU
+    refuses, info = str(op) in REFUSING_ON_CPU, op_info(op)
 
     def wrap(kernel: Kernel) -> Kernel:
         @dispatch.uncompiled
@@ -59,15 +67,15 @@ def _checking(op: Any, precondition: Precondition, composite: bool) -> Callable[
                 if (
                     refuses
                     and not monitor.sees_ops
-                    and not monitor.flags.defers(args[0])
-                    and not monitor.hooks.index_used
+                    and not monitor.log.defers(args[0])
+                    and not monitor.events.wanted(PreconditionChecked)
                 ):
                     monitor.session.checked[CHECKED] += 1
                     try:
                         return kernel(keys, *args, **kwargs)
                     except (IndexError, RuntimeError):
                         pass  # Now it is worth finding out why.
-                call = Call(op, args, kwargs)
+                call = Call(info, args, kwargs)
                 try:
                     with dispatch.without_modes(), dispatch.without_torch_function():
                         call = _enforce(monitor, precondition, call)
@@ -97,10 +105,10 @@ def _enforce(monitor: Monitor, precondition: Precondition, call: Call) -> Call:
     """Check the call's rules, and give the call that is safe to launch."""
     monitor.session.checked[CHECKED] += not precondition.echo
     for rule in precondition.rules(*call.args, **call.kwargs):
-        for hook in () if precondition.echo else monitor.hooks.index_used:
-            hook(call, rule)
-        if monitor.flags.defers(rule.subject):
-            if monitor.flags.capturing(rule.subject):
+        if not precondition.echo:
+            monitor.events.notify(PreconditionChecked(call, rule))
+        if monitor.log.defers(rule.subject):
+            if monitor.log.capturing(rule.subject):
                 break
             if (harmless := rule.harmless()) is not None:
                 if not precondition.echo:
@@ -117,7 +125,7 @@ def _refuse(monitor: Monitor, rule: Rule, call: Call) -> Call:
     harmless = None if plain else rule.harmless()
     goes_on = monitor.settings.keep_going and harmless is not None
     blame = _Blame(monitor, rule.subject, call.op)
-    blame.report(rule, plain=plain, raises=not goes_on, evidence=call)
+    blame.report(rule, call, plain, raises=not goes_on)
     return _replaced(call, rule.subject, harmless) if goes_on and harmless is not None else call
 
 
@@ -126,12 +134,12 @@ def _check_later(monitor: Monitor, rule: Rule, call: Call) -> None:
     kept = dataclasses.replace(rule, subject=rule.subject.detach().clone())
     shapes = _map_tensors(call, lambda t: kept.subject if t is rule.subject else _stand_in(t))
 
-    def then(flag: list[float]) -> None:
-        if flag[0]:
+    def then(_: float, is_broken: float) -> None:
+        if is_broken:
             plain = _plain_error(shapes) if kept.cpu_raises() else None
-            blame.report(kept, plain=plain, raises=not monitor.settings.keep_going, evidence=shapes)
+            blame.report(kept, shapes, plain, raises=not monitor.settings.keep_going)
 
-    monitor.flags.later([rule.broken()], then)
+    monitor.log.ask(rule.broken(), then)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
@@ -146,32 +154,21 @@ class _Blame:
         self._monitor = monitor
         self._op = op
         self._site: Site = monitor.sites.here()
-        self._phase: Phase = monitor.phase()
+        self._phase: Phase = monitor.thread.phase()
         self._step = monitor.session.step
         self._makers = monitor.origins.makers(subject)
         self._batch = monitor.batches.now()
-        self._cell = monitor.trails.cell(subject)
+        self._slot = monitor.log.slots.get(subject)
 
-    def report(self, rule: Rule, **how: Any) -> None:
+    def report(self, rule: Rule, call: Call, plain: Exception | None, raises: bool) -> None:
         monitor, fault = self._monitor, rule.fault()
-        for hook in monitor.hooks.index_refused:
-            if hook(fault, plain=how["plain"], raises=how["raises"]):
-                return
-        value = fault.details.get("value")
-        trail = self._cell.trail if self._cell else None
-        if (
-            isinstance(value, float)
-            and not math.isfinite(value)
-            and trail
-            and trail.is_accident
-            and trail.birth.kind != "unseen"
-        ):
-            harm = damage.refused(trail, self._op, self._site)
-            monitor.sinks.report(harm, plain=how["plain"], raises=how["raises"])
+        fact = self._slot.fact if self._slot else None
+        if monitor.events.offer(PreconditionBroken(fault, call, self._site, fact, plain, raises)):
             return
+        value = fault.details.get("value")
         origin = origins.choose(self._makers, value if isinstance(value, int | float) else None)
         rows = rows_of(self._batch, fault.details.get("shape", ()), fault.details.get("rows", ()))
-        monitor.report(
+        monitor.reporter.report(
             fault,
             self._site,
             rows=rows,
@@ -179,14 +176,15 @@ class _Blame:
             phase=self._phase,
             step=self._step,
             origin=origin,
-            **how,
+            evidence=call,
+            plain=plain,
+            raises=raises,
         )
 
 
 def _plain_error(call: Call) -> Exception | None:
     """What PyTorch raises for this call on the CPU. The program's tensors and RNG are left alone."""
-    info = op_info(call.op)
-    bound = info.bind(call.args, call.kwargs)
+    info, bound = call.info, call.bound
     written = {id(tensor) for name in info.written for tensor in tensors_in(bound.get(name))}
     copy = _map_tensors(call, lambda t: t.detach().to("cpu", copy=id(t) in written))
     kwargs = {name: value for name, value in copy.kwargs.items() if name != "generator"}
@@ -201,7 +199,7 @@ def _plain_error(call: Call) -> Exception | None:
 def _replaced(call: Call, subject: Tensor, harmless: Tensor) -> Call:
     """Only the first use is replaced: in `x[i, i]` each has a rule, and a bound, of its own."""
     spare = [harmless]
-    written = op_info(call.op).written
+    written = call.info.written
     first = call.args[0] if written and call.args else None
 
     def swap(tensor: Tensor) -> Tensor:
@@ -216,4 +214,4 @@ def _map_tensors(call: Call, change: Callable[[Tensor], Tensor]) -> Call:
             return [visit(item) for item in value]
         return change(value) if isinstance(value, Tensor) else value
 
-    return Call(call.op, visit(call.args), {k: visit(v) for k, v in call.kwargs.items()})
+    return Call(call.info, visit(call.args), {k: visit(v) for k, v in call.kwargs.items()})

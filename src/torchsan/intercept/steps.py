@@ -1,6 +1,4 @@
-"""Turns backward passes, optimizer steps and GradScaler calls into the monitor's hooks."""
-
-from __future__ import annotations
+"""Turns backward passes, optimizer steps and GradScaler calls into events."""
 
 import contextlib
 import sys
@@ -20,6 +18,8 @@ from torch.optim.optimizer import (
 )
 
 from torchsan._compat import autograd, dispatch, hooks, needs
+from torchsan._compat.tensors import tensors_in
+from torchsan.core import events
 from torchsan.core.monitor import Monitor, active, running_backward
 from torchsan.core.patches import patched
 
@@ -28,6 +28,7 @@ class _Running(threading.local):
     optimizer: Optimizer | None = None
     frame_id = 0
     """Of the outermost `step` call. An optimizer may wrap another, or call its base class."""
+    in_scaler = False
 
 
 _running = _Running()
@@ -38,7 +39,9 @@ def install(monitor: Monitor) -> None:
     monitor.share(_patch)
     if monitor.settings.level == "full":
         monitor.share(_patch_zero_grad)
-    monitor.hooks.finish.append(lambda ending: _leave_optimizer(monitor, look=False))
+    monitor.events.subscribe(
+        events.Ending, lambda event: _leave_optimizer(monitor, look=False), first=True
+    )
 
 
 def _patch(undo: ExitStack) -> None:
@@ -53,19 +56,6 @@ def _patch_zero_grad(undo: ExitStack) -> None:
     undo.enter_context(patched(Optimizer, "zero_grad", _zero_grad))
 
 
-def gradient_values(optimizer: Optimizer) -> list[Tensor]:
-    found = []
-    for parameter in parameters(optimizer):
-        gradient = parameter.grad
-        if gradient is not None and (
-            type(gradient) is not Tensor or gradient.layout is not torch.strided or gradient.is_meta
-        ):
-            gradient = dispatch.stored_values(gradient)
-        if gradient is not None:
-            found.append(gradient)
-    return found
-
-
 @contextlib.contextmanager
 def outside_optimizer() -> Iterator[None]:
     """For code that a hook runs in the middle of a step, and that is no part of it."""
@@ -74,10 +64,6 @@ def outside_optimizer() -> Iterator[None]:
         yield
     finally:
         _running.optimizer, _running.frame_id = running
-
-
-def parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,17 +75,18 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         if _running.optimizer is not None:
             _recover(monitor)
         tensors = [root for root in roots if isinstance(root, Tensor)]
-        monitor.fire(monitor.hooks.before_backward, tensors, kwargs.get("accumulate_grad", False))
-        if monitor.thread.skips_backward:
-            monitor.thread.skips_backward = False
+        into_grad, skips = kwargs.get("accumulate_grad", False), []
+        monitor.events.publish(
+            events.BackwardStarts(tensors, into_grad, lambda: skips.append(True))
+        )
+        if skips:
             return ()
         running_backward.append(monitor)
         try:
             return run_backward(roots, *args, **kwargs)
         finally:
             running_backward.remove(monitor)
-            for hook in monitor.hooks.after_backward:
-                hook()
+            monitor.events.notify(events.BackwardEnded())
 
     return checked_backward
 
@@ -142,13 +129,14 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     monitor.session.step += 1
     monitor.session.checked["optimizer step"] += 1
     try:
-        monitor.fire(monitor.hooks.after_update, optimizer)
+        monitor.events.publish(events.UpdateEnded(optimizer))
+        monitor.reporter.release("update")
     finally:
         monitor.look()
 
 
 def _enter_optimizer(monitor: Monitor, optimizer: Optimizer, frame_id: int) -> None:
-    monitor.fire(monitor.hooks.before_update, optimizer)
+    monitor.events.publish(events.UpdateStarts(optimizer, _running.in_scaler))
     _running.optimizer, _running.frame_id = optimizer, frame_id
     monitor.thread.in_optimizer = True
     monitor.look()
@@ -186,7 +174,7 @@ def _scale(scale: Callable[..., Any]) -> Callable[..., Any]:
         monitor = None if is_compiling() else active()
         if monitor is not None and scaler.is_enabled():
             monitor.scaling = True
-            monitor.fire(monitor.hooks.before_scaling, outputs)
+            monitor.events.publish(events.LossScaled(list(tensors_in(outputs))))
         return scale(scaler, outputs)
 
     return checked_scale
@@ -198,12 +186,12 @@ def _scaler_step(step: Callable[..., Any]) -> Callable[..., Any]:
         monitor = None if is_compiling() else active()
         if monitor is None or not scaler.is_enabled():
             return step(scaler, optimizer, *args, **kwargs)
-        monitor.thread.in_scaler, monitor.thread.updated = True, False
+        _running.in_scaler = True
         try:
             result = step(scaler, optimizer, *args, **kwargs)
         finally:
-            monitor.thread.in_scaler = monitor.scaling = False
-        monitor.fire(monitor.hooks.scaler_stepped, scaler, optimizer)
+            _running.in_scaler = monitor.scaling = False
+        monitor.events.publish(events.ScalerStepped(scaler, optimizer))
         return result
 
     return checked_step

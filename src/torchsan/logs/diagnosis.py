@@ -1,7 +1,5 @@
 """From the evidence of a log to findings."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import shlex
@@ -28,13 +26,6 @@ _UNTRUSTED = (
 )
 _BLOCKING = "it can be trusted, since the log shows that kernel launches were blocking"
 _NOTICED = "it shows where the value was noticed; it was made earlier"
-_PROMISES = {
-    "index": "to stop before the kernel runs, with the value, its bound and the line that made it",
-    "nonfinite": "to find the op and the line where the first NaN or Inf is born",
-    "precision": "to see the value and the line, and to repair it if it has one right answer",
-    "kernel": "to see which kernels exist, and to get the exact result from one of them",
-    "graph": "to check each graph at the line that builds it",
-}
 
 
 def diagnose(evidence: Evidence) -> Report:
@@ -76,7 +67,7 @@ def _unrecognised(evidence: Evidence, crash: Crash | None) -> Iterator[str]:
         if evidence.first_nan:
             line, text = evidence.first_nan
             yield f"line {line} holds a NaN, which may be harmless: {text}"
-            yield "if it is not, `torchsan run YOUR_SCRIPT.py` finds where it is born"
+            yield "if it is not, `torchsan run YOUR_SCRIPT.py` finds where it is produced"
     if crash:
         yield (
             "an error like this can follow a failed device-side assert, but the log shows none; "
@@ -217,7 +208,7 @@ def _clue(value: object, bound: object) -> str:
 def _next_step(entry: Known, traceback: Traceback, evidence: Evidence) -> str:
     if entry.advice:
         return entry.advice
-    promise = _PROMISES[entry.family]
+    promise = entry.purpose
     own = [frame for frame in traceback.frames if not frame.library]
     if any(re.match(r"Cell In|Input In|<ipython|.*ipykernel_", frame.file) for frame in own):
         guard = "torchsan.guard(fix=True)" if "--fix" in entry.options else "torchsan.guard()"

@@ -1,7 +1,5 @@
 """What one pass over a log collects. Its size is bounded, whatever the size of the log."""
 
-from __future__ import annotations
-
 import itertools
 import re
 import textwrap

@@ -1,7 +1,5 @@
 """From a stream of bytes to a report: a log, a notebook's outputs, or a saved report."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

@@ -1,7 +1,5 @@
 """A saved JSON report, which may have been edited or cut short since it was written."""
 
-from __future__ import annotations
-
 import functools
 import re
 import types

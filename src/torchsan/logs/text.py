@@ -1,7 +1,5 @@
 """A log as clean text, in windows of bounded size however long its lines are."""
 
-from __future__ import annotations
-
 import html
 import itertools
 import json

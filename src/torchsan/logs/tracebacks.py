@@ -1,7 +1,5 @@
 """The traceback that leads to a message, as Python, IPython, rich or pytest prints it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 
@@ -26,6 +24,7 @@ _LIBRARY = re.compile(
     r"(?:site|dist)-packages|[/\\]lib[/\\]python\d|^<frozen|^torch[/\\]"
     r"|torchinductor_|torch_geometric\."  # Code that a library generated.
 )
+_OWN = re.compile(r"[/\\]torchsan[/\\](?:checks|core|intercept|process|watch|_compat)[/\\]")
 _MOST_SOURCE = 200
 
 
@@ -74,7 +73,7 @@ def frames_in(text: str) -> tuple[Place, ...]:
     frames = (
         _frame(found, text[found.end() : end]) for found, end in zip(headings, ends, strict=True)
     )
-    return tuple(frame for frame in frames if frame.line)
+    return tuple(frame for frame in frames if frame.line and not _OWN.search(frame.file))
 
 
 def _frame(heading: re.Match[str], body: str) -> Place:

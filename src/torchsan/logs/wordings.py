@@ -1,39 +1,43 @@
-"""The table of known messages (`known/*.toml`), and the search for them.
+"""The table of known messages (each family's `wordings.toml`), and the search for them.
 
 A wording is a message as its library prints it, with `{fields}` for the parts that vary and `{}`
 for a stretch to pass over. It still matches when its lines were wrapped or quoted, or when its
 quotation marks were changed or lost.
 """
 
-from __future__ import annotations
-
 import functools
 import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from torchsan.findings import Family, Phase, Severity
-from torchsan.findings.dtypes import python_dtype
+from torchsan import families
+from torchsan.findings import Phase, Severity
+from torchsan.logs.dtypes import python_dtype
 from torchsan.logs.text import Window, line_start
 
 NUMBERS = ("value", "bound", "last", "dim")
 
 _NAME = r"(?<![\w:.])[A-Za-z_][\w:.]{0,80}(?<![:.])"
+_DTYPE = (
+    r"(?:at::|c10::|torch\.(?:cuda\.)?|CPU|CUDA)?"
+    r"(?:[Bb]ool|Byte|Char|Short|Long|Half|[Dd]ouble|(?:un)?signed char|Complex[A-Z][a-z]{2,6}"
+    r"|(?:[Bb]?[Ff]loat|Q?[Uu]?[Ii]nt|complex)(?:\d\w{0,12})?)(?:Tensor|Type)?\b"
+)
 _FIELDS = {
     **dict.fromkeys(NUMBERS, r"(?<![\d-])-?\d{1,20}+"),
     "op": _NAME,
     "backend": r"[A-Za-z]\w{0,30}+",
-    "dtype": r"(?:at::|c10::|torch\.(?:cuda\.)?|CPU|CUDA)?"
-    r"(?:Bool|Byte|Char|Short|Long|Half|Double|double|(?:un)?signed char|Complex[A-Z][a-z]{2,6}"
-    r"|(?:[Bb]?[Ff]loat|Q?[Uu]?[Ii]nt|complex)(?:\d\w{0,12})?)(?:Tensor|Type)?\b",
+    "dtype": _DTYPE,
+    "other_dtype": _DTYPE,
     "type": r"[A-Z]\w{0,30}+",
     "text": r"[^\s`'][^\n\r]{0,240}?",
     "limit": r"[\w(][\w()]{0,30}(?: ?[-+*/]{1,2} ?[\w()]{1,30}){0,5}",
 }
 _UNNAMED = {
     "index": r"(?:0 <= )?(?:tl\.broadcast_to\(\w+, \[[\w, ]{1,40}\]\)|\w{1,20})",
+    "call": r"(?:\(\))?:?",
+    "got": r"[^\n\r]{0,160}?\b[Gg]ot",
+    "loss_op": r"nll_loss|cross_entropy",
     "assertion": r"[Aa]ssertion",
     "nothing": r"`[`']",
     "numbers": r"[\s\w.,+()\[\]:>-]{0,1800}?",
@@ -64,7 +68,9 @@ class Known:
 
     name: str
     code: str
-    family: Family
+    family: str
+    purpose: str
+    """What `torchsan run` is good for here. It stands once, at the top of the file."""
     messages: Sequence[str]
     """The first whose fields the log fills is used."""
     causes: Sequence[str]
@@ -93,13 +99,28 @@ class Known:
     phase: Phase = "forward"
 
 
-@functools.cache
 def known() -> Mapping[str, Known]:
-    return {
-        name: Known(name, **entry)
-        for file in sorted(Path(__file__).with_name("known").glob("*.toml"))
-        for name, entry in tomllib.loads(file.read_text(encoding="utf-8")).items()
-    }
+    return _known(tuple(families.FAMILIES))
+
+
+@functools.cache
+def _known(packages: tuple[str, ...]) -> Mapping[str, Known]:
+    found = {}
+    for family, table in families.tables("wordings.toml", packages):
+        purpose = table.pop("purpose")
+        for name, entry in table.items():
+            found[name] = Known(name, family=family, purpose=purpose, **entry)
+    return found
+
+
+def read_error(name: str, text: str) -> dict[str, int | str] | None:
+    """For a live check: the fields of the first of an entry's `errors` that is in `text`."""
+    for wording in known()[name].errors:
+        if all(word in text for word in _words(wording)) and (
+            found := _regex(wording).search(text)
+        ):
+            return fields(found)
+    return None
 
 
 @functools.cache
@@ -114,7 +135,7 @@ def _regex(wording: str) -> re.Pattern[str]:
         name, word, mark = token.groups()
         if name is None:
             return r"\n?".join(word) if word else re.escape(mark)
-        return f"(?P<{name}>{_FIELDS[name]})" if name in _FIELDS else _UNNAMED[name]
+        return f"(?P<{name}>{_FIELDS[name]})" if name in _FIELDS else f"(?:{_UNNAMED[name]})"
 
     parts = (_GAP.join(map(piece, _TOKEN.finditer(part))) for part in wording.split("{}"))
     return re.compile(_ANYTHING.join(parts))
@@ -156,7 +177,7 @@ def fields(found: re.Match[str]) -> dict[str, int | str]:
     """The parts of a message that vary, in torchsan's terms."""
     values: dict[str, int | str] = {}
     for name, text in found.groupdict().items():
-        if name == "dtype":
+        if name.endswith("dtype"):
             text = python_dtype(text)
         elif name == "limit":
             text = re.sub(r"(?<=\d)L+\b", "", text)  # The suffix of a C++ literal.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
 
-class _Tripwire:
+class _TorchImportHook:
     def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":
         if name != "torch":
             return None
@@ -42,4 +42,4 @@ def _finish() -> None:
         finish()
 
 
-sys.meta_path.insert(0, _Tripwire())
+sys.meta_path.insert(0, _TorchImportHook())

@@ -26,7 +26,7 @@ CLOCK_SLACK = 2
 """The system tells when a process started only to about a second."""
 
 
-class Offspring:
+class ChildProcesses:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._shown: set[object] = set()

@@ -1,8 +1,5 @@
 """A whole-program session in a process whose main program Python runs, not torchsan."""
 
-from __future__ import annotations
-
-import ctypes
 import functools
 import multiprocessing
 import multiprocessing.util
@@ -80,15 +77,23 @@ def _finish(whole: WholeProgram) -> None:
     # The program may have set an excepthook of its own.
     whole.ending = whole.ending or getattr(sys, "last_value", None)
     if (status := whole.close()) is not None:
-        _set_exit_status(status)
+        vars(sys)["torchsan_exit_status"] = _ExitStatus(status)
     whole.ending = None  # Its traceback would keep the program's files from closing in good order.
 
 
-def _set_exit_status(status: int) -> None:
-    """Python has chosen its status by now, but has yet to flush and close the program's files."""
-    if os.name != "posix":
-        os._exit(status)
-    libc = ctypes.CDLL(None)
-    # The C library calls these, last first, once Python has shut down.
-    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(status), None)
-    libc["__cxa_atexit"](libc["fflush"], None, None)
+class _ExitStatus:
+    """Python has chosen its status by now, but has yet to flush and close the program's files.
+
+    It clears `sys` after every other module, so an object kept there can have the last word.
+    """
+
+    def __init__(self, status: int) -> None:
+        self._exit = functools.partial(os._exit, status)
+        self._streams = sys.stdout, sys.stderr
+
+    def __del__(self) -> None:
+        try:
+            for stream in self._streams:
+                stream.flush()
+        finally:
+            self._exit()

@@ -1,7 +1,5 @@
 """Carries a session into the processes that its program starts."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -9,8 +7,6 @@ import json
 import multiprocessing.spawn
 import os
 import platform
-import re
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
@@ -18,30 +14,18 @@ from pathlib import Path
 from typing import Any
 
 from torchsan.core.patches import patched
+from torchsan.core.peer_failures import EXIT_ON_FINDING
 from torchsan.core.session import Session, current
 from torchsan.core.spool import Spool
 from torchsan.findings import SanitizerError
 from torchsan.settings import Settings
 
-EXIT_ON_FINDING = 66
 PARENT = "_TORCHSAN_PARENT"
 """The environment variable that leads to the process which reports. `torchsan.pth` looks for it."""
 
-_AFTERMATH = re.compile(
-    rf"exit ?(code|status)\s*:? {EXIT_ON_FINDING}\b|^error\[[a-z-]+\]: "
-    r"|Connection (closed|reset) by peer|gloo/transport"
-    r"|remote process exited|NCCL communicator was aborted",
-    re.MULTILINE,
-)
-
-
-def may_be_aftermath(error: BaseException) -> bool:
-    """Whether a launcher, or a rank, fails like this when another process stops at a finding."""
-    return _AFTERMATH.search("".join(traceback.format_exception_only(error))) is not None
-
 
 @contextlib.contextmanager
-def bequeathed(session: Session) -> Iterator[None]:
+def passed_to_children(session: Session) -> Iterator[None]:
     """Have every Python process that starts from now on report to `session`."""
     os.environ[PARENT] = json.dumps(
         {
@@ -88,7 +72,7 @@ def _forked() -> None:
         session.become_child()
 
 
-class _Ticket:
+class _SessionOpener:
     """Opens a session in the process that unpickles it, before that imports the program."""
 
     def __init__(self, session: Session) -> None:
@@ -110,7 +94,7 @@ def _open_in_child(
 def _with_session(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
     def prepare_with_session(name: str) -> dict[str, Any]:
         session = current()
-        return {**prepare(name), "torchsan": _Ticket(session)} if session else prepare(name)
+        return {**prepare(name), "torchsan": _SessionOpener(session)} if session else prepare(name)
 
     return prepare_with_session
 

@@ -1,7 +1,5 @@
 """Carries a session into the threads that its program starts, as dispatch modes are per thread."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

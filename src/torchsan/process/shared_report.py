@@ -1,7 +1,5 @@
 """One report from several processes that know nothing of each other, such as a job's nodes."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections import Counter

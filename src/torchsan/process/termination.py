@@ -1,7 +1,5 @@
 """SIGTERM ends the program as it would without torchsan, but after the report is written."""
 
-from __future__ import annotations
-
 import _thread
 import os
 import signal

@@ -1,7 +1,5 @@
 """A session that lasts as long as the process, and ends in the report and the exit status."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools
@@ -12,16 +10,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from torchsan import repro
 from torchsan.core import patches, places
 from torchsan.core.ledger import sanitizer_errors
+from torchsan.core.peer_failures import EXIT_ON_FINDING, may_follow_from_peer
 from torchsan.core.session import Session
 from torchsan.core.spool import Rank, Spool
-from torchsan.features import equip
 from torchsan.findings import Report
 from torchsan.process import new_processes, termination
-from torchsan.process.child_processes import Offspring
-from torchsan.process.new_processes import EXIT_ON_FINDING
+from torchsan.process.child_processes import ChildProcesses
+from torchsan.process.features import equip
 from torchsan.process.shared_report import joined, rank_by_scheduler, with_ranks, write_share
 from torchsan.render import formats, terminal
 from torchsan.settings import Settings
@@ -70,11 +67,10 @@ class WholeProgram:
         self._started = time.time()
         self._show_aftermath: Printer | None = None
         """Prints a traceback that is left out if another process turns out to have an error."""
-        self._offspring = Offspring(self.session)
+        self._children = ChildProcesses(self.session)
         if parent_spool is None:
-            self.session.undo.enter_context(new_processes.bequeathed(self.session))
-            repro.attach(self.session)
-            self._offspring.watch()
+            self.session.undo.enter_context(new_processes.passed_to_children(self.session))
+            self._children.watch()
             termination.Termination(self._terminated, self._report_now).install()
         self.session.open()
         last_look = functools.partial(atexit.register, self._finish_checks)
@@ -100,7 +96,7 @@ class WholeProgram:
             self.session.show()
         if not isinstance(ending, SystemExit) and ending not in errors:
             show = functools.partial(excepthook, type(ending), ending, ending.__traceback__)
-            if new_processes.may_be_aftermath(ending):
+            if may_follow_from_peer(ending):
                 self._show_aftermath = show
             else:
                 show()
@@ -111,7 +107,8 @@ class WholeProgram:
         import pdb
 
         if self.session.monitor is not None:
-            self.session.monitor.see_ops(False)
+            self.session.monitor.sees_ops = False
+            self.session.monitor.look()
         entry = last_of_user = error.__traceback__
         while entry is not None:
             if not places.is_library(entry.tb_frame.f_code.co_filename):
@@ -136,7 +133,7 @@ class WholeProgram:
         session.close(self.ending)
         session.spool.sign_off()
         failed = session.report().failed
-        if show_aftermath and not failed and not self._offspring.failed():
+        if show_aftermath and not failed and not self._children.failed():
             show_aftermath()
         if (parent := new_processes.inherited()) and parent[1] is None:  # It has ended first.
             session.show(notes=True)
@@ -145,12 +142,12 @@ class WholeProgram:
 
     def _close_root(self, show_aftermath: Printer | None) -> int | None:
         session = self.session
-        ranks = self._offspring.finish(crashed=self._crashed()) or rank_by_scheduler()
+        ranks = self._children.finish(crashed=self._crashed()) or rank_by_scheduler()
         session.close(self.ending)
         report = session.report()
         if show_aftermath and not report.failed:
             show_aftermath()
-        self._offspring.show(session.ledger.unshown(notes=True))
+        self._children.show(session.ledger.unshown(notes=True))
         return self._publish(report, ranks)
 
     def _publish(self, report: Report, ranks: list[Rank]) -> int | None:

@@ -1,7 +1,5 @@
 """Keeps what is known of an error or a tensor as it passes from a worker to the main process."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -25,7 +23,7 @@ def _patch(undo: ExitStack) -> None:
     undo.enter_context(patched(hooks.exception_wrapper(), "reraise", _reraise))
     reducers = hooks.process_reducers()
     reduce = reducers[torch.UntypedStorage]
-    reducers[torch.UntypedStorage] = lambda storage: _with_marks(storage, reduce(storage))
+    reducers[torch.UntypedStorage] = lambda storage: _with_tags(storage, reduce(storage))
     undo.callback(reducers.__setitem__, torch.UntypedStorage, reduce)
 
 
@@ -53,19 +51,14 @@ def _reraise(reraise: Callable[[Any], None]) -> Callable[[Any], None]:
     return with_finding
 
 
-def _with_marks(storage: Any, reduced: Any) -> Any:
+def _with_tags(storage: Any, reduced: Any) -> Any:
     monitor = active()
-    makers = monitor and getattr(storage, monitor.origins.mark, None)
-    if monitor is None or not makers:
-        return reduced
-    return _rebuild, (*reduced, makers, getattr(storage, monitor.trails.mark, None))
+    facts = monitor.tags.pack(storage) if monitor else None
+    return (_rebuild, (*reduced, facts)) if facts else reduced
 
 
-def _rebuild(rebuild: Callable[..., Any], arguments: Any, makers: Any, cell: Any) -> Any:
+def _rebuild(rebuild: Callable[..., Any], arguments: Any, facts: dict[str, Any]) -> Any:
     storage = rebuild(*arguments)
     if (monitor := active()) and isinstance(storage, torch.UntypedStorage):
-        setattr(storage, monitor.origins.mark, makers)
-        if cell is not None:
-            setattr(storage, monitor.trails.mark, cell)
-            monitor.trails.any_born = True
+        monitor.tags.unpack(storage, facts)
     return storage

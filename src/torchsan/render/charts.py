@@ -1,7 +1,5 @@
 """The geometry of the page's charts. The template draws them; positions are shares of 0 to 1."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import sys

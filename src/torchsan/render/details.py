@@ -3,8 +3,6 @@
 All are optional, and in a saved report any may have another form: such a part is left out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any

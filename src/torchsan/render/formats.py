@@ -1,7 +1,5 @@
 """A report as a file, in the format that its suffix names."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

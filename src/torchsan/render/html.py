@@ -1,7 +1,5 @@
 """A report as one page that needs no script and no network."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Mapping

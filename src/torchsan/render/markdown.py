@@ -4,8 +4,6 @@ Whatever comes from the user's program stands in a code block or a code span, wh
 makes no markup, link or mention of it.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """A finding in the form of a compiler's diagnostic."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """A report's outcome in words, whether a run made it or `torchsan explain`."""
 
-from __future__ import annotations
-
 from torchsan.findings import Report
 from torchsan.findings.words import counted
 from torchsan.render.terminal import closing_line

@@ -30,5 +30,4 @@ def install(monitor: Monitor) -> None:
     if monitor.settings.repro:
         from torchsan.repro.capture import Capturer
 
-        attach(monitor.session)
-        Capturer(monitor).plug_in()
+        Capturer(monitor).install()

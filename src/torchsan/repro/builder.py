@@ -3,8 +3,6 @@
 It reads the finding as a JSON report from stdin, and leaves its own answer in `answer.json`.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import sys
@@ -27,7 +25,7 @@ SECONDS_TO_SHRINK = 20
 
 def build(case: Case, finding: Finding) -> tuple[Program, Outcome]:
     judge = Judge(Settings(shadow=case.shadow))
-    with judge.sitting():
+    with judge.installed():
         for draft in drafts(case, finding):
             outcome = judge.outcome(draft[-1])
             if _shows_a_fault(draft[-1], outcome):

@@ -1,7 +1,5 @@
 """In the checked program: finds the calls behind an error, and leaves copies in the spool."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 import weakref
@@ -15,11 +13,12 @@ from torch.utils.data import get_worker_info
 
 from torchsan import files
 from torchsan._compat import autograd
-from torchsan._compat.ops import ARRIVALS, OpInfo, op_info
+from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
-from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.nonfinite import causes
-from torchsan.checks.nonfinite.source import Birth
+from torchsan.checks.nonfinite.traces import Source
+from torchsan.checks.nonfinite.tracker import SourceFound, Tracker
+from torchsan.core.events import BackwardStarts
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
 from torchsan.findings import Finding, Place
@@ -29,8 +28,8 @@ from torchsan.repro.recent import Recent, Seen, is_readable, target_of
 from torchsan.repro.spool import NoReproducer
 
 MOST_CANDIDATES = 4
-MOST_BIRTHS = 64
-MOST_BYTES_OF_BIRTHS = 256 << 20
+MOST_SOURCES = 64
+MOST_BYTES_OF_SOURCES = 256 << 20
 _GONE = "the operands of the op were gone, or too large to keep, when the fault came to light"
 
 
@@ -38,61 +37,61 @@ class Capturer:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._recent = Recent(monitor)
-        self._births: weakref.WeakKeyDictionary[Birth, tuple[list[KeptCall], int]] = (
+        self._sources: weakref.WeakKeyDictionary[Source, tuple[list[KeptCall], int]] = (
             weakref.WeakKeyDictionary()
         )
-        """A birth lives as long as a tensor holds its NaN. With the bytes that its calls take."""
+        """A source lives as long as a tensor holds its NaN. With the bytes that its calls take."""
 
-    def plug_in(self) -> None:
-        hooks = self._monitor.hooks
-        hooks.around_op.append(self._recent.around_op)
-        hooks.before_backward.append(self._recent.before_backward)
-        hooks.enrich.append(self._enrich)
-        self._monitor.trails.born.append(self._born)
+    def install(self) -> None:
+        monitor = self._monitor
+        monitor.rules.around(lambda info: not info.is_idle, self._recent.around_op)
+        monitor.events.subscribe(BackwardStarts, self._recent.before_backward)
+        monitor.events.subscribe(SourceFound, lambda event: self._found(*event))
+        monitor.reporter.enrichers.append(self._enrich)
         self._monitor.session.undo.callback(self._recent.clear)
-        self._monitor.session.undo.callback(self._births.clear)
+        self._monitor.session.undo.callback(self._sources.clear)
 
-    def _born(self, birth: Birth, info: OpInfo, bound: dict[str, Any] | None) -> None:
-        sizes = [size for _, size in self._births.values()]
-        if len(sizes) >= MOST_BIRTHS or sum(sizes) > MOST_BYTES_OF_BIRTHS:
+    def _found(self, source: Source, info: OpInfo, bound: dict[str, Any] | None) -> None:
+        sizes = [size for _, size in self._sources.values()]
+        if len(sizes) >= MOST_SOURCES or sum(sizes) > MOST_BYTES_OF_SOURCES:
             return
         try:
-            calls = self._calls_at_birth(birth, info, bound)
+            calls = self._calls_at_source(source, info, bound)
         except NoReproducer:
             return  # The reason comes up again if it does damage.
         size = sum(case.size_of(each.values) for call in calls for each in call.operands)
-        self._births[birth] = calls, size
+        self._sources[source] = calls, size
         if calls and get_worker_info() is not None:
             folder = self._monitor.session.spool.folder
-            path = spool.for_birth(folder, birth.hop.op, birth.hop.site.location)
+            path = spool.for_source(folder, source.hop.op, source.hop.site.location)
             if not path.exists():
                 Case(calls).save(path)
 
-    def _calls_at_birth(
-        self, birth: Birth, info: OpInfo, bound: dict[str, Any] | None
+    def _calls_at_source(
+        self, source: Source, info: OpInfo, bound: dict[str, Any] | None
     ) -> list[KeptCall]:
-        location = birth.hop.site.location
+        location = source.hop.site.location
         here = self._recent.at(location)
-        if birth.fault is causes.NEGATIVE_DETERMINANT:
+        if source.fault is causes.NEGATIVE_DETERMINANT:
             return _kept(seen for seen in here if seen.info.name == "_linalg_slogdet")
-        if birth.evidence.node and bound is None:  # The node has long since run.
+        if source.evidence.node and bound is None:  # The node has long since run.
             return _kept((seen for seen in here if seen.node is not None), backward=True)
-        if birth.evidence.node:
+        if source.evidence.node:
             return self._forward_call()
         if bound is None:
-            return self._calls_at(location, birth.hop.op)
+            return self._calls_at(location, source.hop.op)
         target = target_of(bound)
         calls = self._recent.newest_first()
         own = next((seen for seen in calls if seen.info is info and seen.target == target), None)
-        if own is not None and (own.site.location, info.label) != (location, birth.hop.op):
-            return [*self._from_blamed_to(own, birth), *self._calls_at(location, birth.hop.op)]
+        if own is not None and (own.site.location, info.label) != (location, source.hop.op):
+            return [*self._from_blamed_to(own, source), *self._calls_at(location, source.hop.op)]
         if info.written:
             return _kept([own] if own else [])
         return [_keep(info, bound)]
 
-    def _from_blamed_to(self, last: Seen, birth: Birth) -> list[KeptCall]:
+    def _from_blamed_to(self, last: Seen, source: Source) -> list[KeptCall]:
         """An earlier op is to blame, say for an eps that became 0: keep the ops in between."""
-        blamed = birth.hop.op, birth.hop.site.location
+        blamed = source.hop.op, source.hop.site.location
         way = self._recent.way(lambda seen: (seen.info.label, seen.site.location) == blamed, last)
         if way is None:
             return []
@@ -124,28 +123,27 @@ class Capturer:
         return Case(calls, shadow=self._monitor.settings.shadow)
 
     def _calls(self, finding: Finding, evidence: object) -> list[KeptCall]:
-        if isinstance(evidence, Birth):
-            if evidence.kind != "accident":
+        if isinstance(evidence, Source):
+            if evidence.kind != "produced":
                 return self._calls_that_took(evidence, finding.op)
-            return self._births.get(evidence, ([], 0))[0]
+            return self._sources.get(evidence, ([], 0))[0]
         if not isinstance(evidence, Call):
             return []
-        info = op_info(evidence.op)
         forward = self._forward_call() if autograd.in_backward() else []
-        return [*forward, _keep(info, info.bind(evidence.args, evidence.kwargs))]
+        return [*forward, _keep(evidence.info, evidence.bound)]
 
-    def _calls_that_took(self, birth: Birth, op: str | None) -> list[KeptCall]:
-        """No op bore the value, so the script shows what the blamed op, or the next, made of it."""
+    def _calls_that_took(self, source: Source, op: str | None) -> list[KeptCall]:
+        """No op produced the value, so the script shows what the blamed op, or the next, made of it."""
 
         def holds_it(tensor: Tensor) -> bool:
-            trail = self._monitor.trails.of(tensor)
-            return trail is not None and trail.birth is birth
+            trace = self._monitor.part(Tracker).of(tensor)
+            return trace is not None and trace.source is source
 
         takers = [
             seen
             for seen in reversed(self._recent.newest_first())
             if not seen.info.moved
-            and seen.info.name not in ARRIVALS
+            and not seen.info.is_arrival
             and any(map(holds_it, tensors_in(seen.bound)))
         ]
         if not takers:
@@ -157,6 +155,8 @@ class Capturer:
 
 
 def _kept_graph(finding: Finding, edges: object) -> KeptGraph:
+    from torchsan.checks.graph.evidence import GraphEvidence
+
     if not isinstance(edges, GraphEvidence):
         in_dgl = any("dgl" in Path(place.file).parts for place in finding.stack if place.library)
         return KeptGraph("dgl" if in_dgl or "torch_geometric" not in sys.modules else "pyg")

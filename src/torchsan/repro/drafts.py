@@ -144,7 +144,7 @@ def _results(call: str, number: int | None) -> list[str]:
     return [call] if number is None else [call, f"{call}[{number}]"]
 
 
-def _bears(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
+def _gives_nonfinite(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     if arguments.call.name == "_linalg_slogdet":
         check = ['assert not result.isnan().any(), f"the result holds nan: {result}"']
         yield [arguments.program(["result = torch.logdet(matrix)"], check)]
@@ -220,6 +220,6 @@ _BY_FAMILY = {
     "index": (_raises, _goes_unchecked),
     "graph": (_breaks_invariants,),
     "kernel": (_raises,),
-    "nonfinite": (_bears,),
-    "precision": (_raises, _bears, _strays),
+    "nonfinite": (_gives_nonfinite,),
+    "precision": (_raises, _gives_nonfinite, _strays),
 }

@@ -1,7 +1,5 @@
 """Puts a reproducer into the user's folder, over nothing but an untouched one of torchsan's own."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os

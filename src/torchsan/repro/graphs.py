@@ -1,7 +1,5 @@
 """Programs for the `graph` family. Each builds the fault again in the library that the user had."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch
@@ -83,20 +81,20 @@ def _dgl_overflow(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
 
 
 def _crossing(graph: KeptGraph, finding: Finding) -> Iterator[Program]:
-    """The one bad edge, in a batch of two graphs with the border between its ends."""
+    """The one bad edge, in a batch of two graphs with the boundary between its ends."""
     edge = finding.details["bad_edges"][0]
     source, target = edge["source"], edge["target"]
     last = max(source, target)
-    border = min(finding.details["bound"], last)
+    boundary = min(finding.details["bound"], last)
     inputs = {"source": Input(torch.tensor([source])), "target": Input(torch.tensor([target]))}
     body: tuple[str, ...] = (
-        f"batch = (torch.arange({last + 1}) >= {border}).long()",
+        f"batch = (torch.arange({last + 1}) >= {boundary}).long()",
         "graph = Data(edge_index=torch.stack([source, target]), batch=batch)",
     )
     if graph.library == "dgl":
         body = (
             f"graph = dgl.graph((source, target), num_nodes={last + 1})",
-            f"graph.set_batch_num_nodes(torch.tensor([{border}, {last + 1 - border}]))",
+            f"graph.set_batch_num_nodes(torch.tensor([{boundary}, {last + 1 - boundary}]))",
             "batch = torch.repeat_interleave(graph.batch_num_nodes())",
         )
     check = 'assert batch[source] == batch[target], "the edge leads from one graph into another"'

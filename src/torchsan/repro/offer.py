@@ -1,7 +1,5 @@
 """In the root process: has the script built, runs it once, and adds it to the finding. No torch."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
@@ -47,8 +45,8 @@ def _in_words(reason: Exception, destination: Path) -> str:
 
 
 def _case_file(waiting: Path, finding: Finding) -> Path:
-    born = spool.for_birth(waiting, finding.op, finding.location)
-    for path in (spool.for_finding(waiting, finding), born):
+    produced = spool.for_source(waiting, finding.op, finding.location)
+    for path in (spool.for_finding(waiting, finding), produced):
         if path.exists():
             return path
     if (reason := spool.for_reason(waiting, finding)).exists():

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.checks.index.offence import unexpanded
+from torchsan._compat.tensors import unexpanded
 
 MOST_INLINE = 64
 """A tensor with more values goes into the safetensors file."""

@@ -1,7 +1,5 @@
 """The latest op calls with their operands, for faults that come to light only later."""
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -13,8 +11,9 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd, dispatch
-from torchsan._compat.ops import OpInfo, op_info
+from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
+from torchsan.core.events import BackwardStarts
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Kernel
 from torchsan.core.sites import Site
@@ -66,11 +65,7 @@ class Recent:
         node = autograd.running_node()
         return node and self._by_node().get(autograd.sequence_number(node))
 
-    def around_op(self, op: Any, kernel: Kernel) -> Kernel:
-        info = op_info(op)
-        if info.is_idle:
-            return kernel
-
+    def around_op(self, info: OpInfo, kernel: Kernel) -> Kernel:
         def noting(*args: Any, **kwargs: Any) -> Any:
             differentiable, calls = torch.is_grad_enabled(), []
             if differentiable or not autograd.in_backward():
@@ -89,7 +84,7 @@ class Recent:
 
     def _note(self, info: OpInfo, bound: dict[str, Any], differentiable: bool) -> Seen | None:
         tensors = list(tensors_in(bound))
-        if not all(map(is_readable, tensors)) or any(map(self._monitor.flags.capturing, tensors)):
+        if not all(map(is_readable, tensors)) or any(map(self._monitor.log.capturing, tensors)):
             return None
         written = list(tensors_in([bound.get(name) for name in info.written]))
         # A parameter stays alive in any case.
@@ -137,11 +132,11 @@ class Recent:
         """The oldest call wins: an op that has no derivative makes no node of its own."""
         return {seen.node: seen for seen in self.newest_first() if seen.node is not None}
 
-    def before_backward(self, roots: list[Tensor], into_grad: bool) -> None:
+    def before_backward(self, event: BackwardStarts) -> None:
         """Have each node tell what it is given, as 0 * inf needs the 0 to come out the same."""
         self._unhook()
         calls = self._by_node()
-        waiting = [root.grad_fn for root in roots]
+        waiting = [root.grad_fn for root in event.roots]
         visited = set()
         while waiting:
             if (node := waiting.pop()) is None or node in visited:

@@ -3,8 +3,6 @@
 Every candidate has fewer elements, or as many and less of the user's data, so the passes end.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import time
@@ -14,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from torchsan.checks.index.offence import unexpanded
+from torchsan._compat.tensors import unexpanded
 from torchsan.repro.program import Program
 
 Axis = tuple[str, int]

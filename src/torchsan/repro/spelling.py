@@ -1,7 +1,5 @@
 """Ways to write an ATen call, the most natural first. A trial decides which mean the same."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Mapping
 

@@ -1,7 +1,5 @@
 """Where in the session's spool the operands of a finding wait, whichever process found it."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 
@@ -16,7 +14,7 @@ def for_finding(spool: Path, finding: Finding) -> Path:
     return _named(spool, finding.cause, finding.message, finding.rank)
 
 
-def for_birth(spool: Path, op: str | None, location: Place | None) -> Path:
+def for_source(spool: Path, op: str | None, location: Place | None) -> Path:
     """A worker cannot know which of its NaNs will do damage in the main process."""
     return _named(spool, op, location and (location.file, location.line))
 

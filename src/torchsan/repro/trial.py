@@ -1,7 +1,5 @@
 """Runs a program twice: to see what torchsan finds in it, and what it shows when run plainly."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import warnings
@@ -9,10 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torchsan.checks.nonfinite.source import Birth
+from torchsan.checks.nonfinite.traces import Source
+from torchsan.checks.nonfinite.tracker import SourceFound
+from torchsan.core.monitor import monitor_of
 from torchsan.core.session import Session
-from torchsan.features import equip
 from torchsan.findings import Finding
+from torchsan.process.features import equip, install
 from torchsan.repro.program import Program
 from torchsan.settings import Settings
 
@@ -44,11 +44,11 @@ class Judge:
         self._settings = settings
 
     @contextlib.contextmanager
-    def sitting(self) -> Iterator[None]:
+    def installed(self) -> Iterator[None]:
         """Keep torchsan's patches in place, idle, so that a trial need not set them up again."""
         idle = Session(self._settings, equip)
         with idle.undo, warnings.catch_warnings(action="ignore"):
-            equip(idle)
+            install(idle)
             yield
 
     def outcome(self, program: Program) -> Outcome:
@@ -66,16 +66,16 @@ class Judge:
             return Checked((), refused=False, is_unsafe=False)
         session = Session(self._settings, equip, is_trial=True)
         session.open()
-        monitor = session.monitor
+        monitor = monitor_of(session)
         assert monitor is not None
-        births: list[Birth] = []
-        monitor.trails.born.append(lambda birth, *_: births.append(birth))
+        sources: list[Source] = []
+        monitor.events.subscribe(SourceFound, lambda event: sources.append(event.source))
         ending = None
         try:
             _run(names, *program.body)
         except Exception as error:
             ending = error
-        causes = [(birth.cause.code,) for birth in births[:1]]
+        causes = [(source.cause.code,) for source in sources[:1]]
         session.close(ending)
         findings = session.ledger.findings
         # An error has PyTorch's own text, if PyTorch has one.

@@ -1,13 +1,12 @@
 """Level `watch`: one look at each step, and a replay at `full` when that look finds a NaN."""
 
-from __future__ import annotations
-
+from torchsan import families
 from torchsan._compat import needs
 from torchsan.core.monitor import Monitor
 
 
 def install(monitor: Monitor) -> None:
-    if monitor.settings.level == "watch":
+    if monitor.settings.level == "watch" and families.has("nonfinite"):
         needs.require(needs.WATCH)
         from torchsan.watch.watcher import Watcher
 

@@ -1,7 +1,5 @@
 """Runs an outermost module again on its kept inputs, at `full`, in a session of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,11 +10,12 @@ from torch import Tensor, nn
 
 from torchsan._compat import dispatch
 from torchsan._compat.tensors import tensors_in
+from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN
-from torchsan.checks.nonfinite.held import Harm
-from torchsan.checks.nonfinite.source import Trail, foremost
-from torchsan.core.blame import is_distributed
-from torchsan.core.monitor import Monitor
+from torchsan.checks.nonfinite.traces import Damage, Trace, foremost
+from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.core.monitor import Monitor, monitor_of
+from torchsan.core.reporter import is_distributed
 from torchsan.core.session import Session
 from torchsan.findings import Finding, SanitizerError
 from torchsan.intercept import steps
@@ -33,9 +32,9 @@ class Lead(NamedTuple):
 
 
 def rerun(
-    monitor: Monitor, calls: Sequence[KeptCall], damage: str, spoilt: Sequence[Tensor] = ()
+    monitor: Monitor, calls: Sequence[KeptCall], damage: str, corrupted: Sequence[Tensor] = ()
 ) -> Lead | None:
-    """The best lead from these calls. `spoilt` are the parameters whose gradients were non-finite."""
+    """The best lead from these calls. `corrupted` are the parameters with non-finite gradients."""
     if is_distributed() and torch.distributed.get_world_size() > 1:
         return None  # A forward pass may hold collectives, which the other ranks would not join.
     best = None
@@ -43,7 +42,7 @@ def rerun(
         module = call.module()
         if module is not None and module.training == call.training:
             with dispatch.with_modes():
-                lead = _run_once(monitor, module, call, damage, spoilt)
+                lead = _run_once(monitor, module, call, damage, corrupted)
             if lead is not None and lead.is_certain:
                 return lead
             best = best or lead
@@ -51,10 +50,10 @@ def rerun(
 
 
 def _run_once(
-    monitor: Monitor, module: nn.Module, call: KeptCall, damage: str, spoilt: Sequence[Tensor]
+    monitor: Monitor, module: nn.Module, call: KeptCall, damage: str, corrupted: Sequence[Tensor]
 ) -> Lead | None:
     buffers, random = Buffers(buffer_slots(module)), RandomState.of_everything()
-    trail = None
+    trace = None
     try:
         with _at_full(monitor, call) as inner:
             call.random.restore()
@@ -64,18 +63,18 @@ def _run_once(
                 outputs = list(
                     tensors_in(inner.sites.from_site(call.site, module, call.args, call.kwargs))
                 )
-            trail, in_output = _bad_trail(inner, outputs, spoilt)
-            if trail is not None:
-                inner.sinks.report(
-                    Harm(trail, damage, call.site if not spoilt else monitor.sites.live())
+            trace, in_output = _bad_trace(inner, outputs, corrupted)
+            if trace is not None:
+                inner.part(Verdicts).report(
+                    Damage(trace, damage, call.site if not corrupted else monitor.sites.live())
                 )
     except SanitizerError as error:
         # An infinite output may be meant, and made-up output gradients may wake a harmless NaN.
-        is_certain = trail is None or (
-            in_output and trail.holds == NAN and trail.birth.kind != "unseen"
+        is_certain = trace is None or (
+            in_output and trace.holds == NAN and trace.source.kind != "unseen"
         )
-        is_written = trail is not None and trail.birth.kind in ("constant", "input")
-        return Lead(error.finding, is_certain, is_written and not (trail and trail.computed))
+        is_written = trace is not None and trace.source.kind in ("constant", "input")
+        return Lead(error.finding, is_certain, is_written and not (trace and trace.computed))
     except _CannotRunTwice:
         return None
     finally:
@@ -84,26 +83,26 @@ def _run_once(
     return None
 
 
-def _bad_trail(
-    inner: Monitor, outputs: list[Tensor], spoilt: Sequence[Tensor]
-) -> tuple[Trail | None, bool]:
-    """The accident in the outputs, else in the gradients; and whether it is in the outputs."""
+def _bad_trace(
+    inner: Monitor, outputs: list[Tensor], corrupted: Sequence[Tensor]
+) -> tuple[Trace | None, bool]:
+    """The bad value in the outputs, else in the gradients; and whether it is in the outputs."""
 
-    def accident(tensors: Any) -> Trail | None:
+    def unintended(tensors: Any) -> Trace | None:
         with inner.checking():
-            trail = foremost(map(inner.trails.of, tensors_in(tensors)))
-            return trail if trail and trail.is_accident else None
+            trace = foremost(map(inner.part(Tracker).of, tensors_in(tensors)))
+            return trace if trace and trace.is_unintended else None
         return None
 
-    if trail := accident(outputs):
-        return trail, True
+    if trace := unintended(outputs):
+        return trace, True
     roots = [output for output in outputs if output.requires_grad]
-    if not (roots and spoilt):
+    if not (roots and corrupted):
         return None, False
     directions = [torch.randn_like(root) for root in roots]
     with _programs_code():
-        gradients = torch.autograd.grad(roots, list(spoilt), directions, allow_unused=True)
-    return accident(gradients), False
+        gradients = torch.autograd.grad(roots, list(corrupted), directions, allow_unused=True)
+    return unintended(gradients), False
 
 
 class _CannotRunTwice(Exception):
@@ -136,9 +135,10 @@ def _at_full(monitor: Monitor, call: KeptCall) -> Iterator[Monitor]:
     ):
         session.open()
         try:
-            assert session.monitor is not None
-            session.monitor.batches.pinned = call.batch
-            yield session.monitor
+            inner = monitor_of(session)
+            assert inner is not None
+            inner.batches.pinned = call.batch
+            yield inner
         except SanitizerError as error:
             ending = error
             raise

@@ -1,7 +1,5 @@
 """Saves what the user needs to go on after a fault: the batches, and the last good state."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path

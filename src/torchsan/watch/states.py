@@ -53,7 +53,7 @@ def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
 
 
 class Buffers:
-    """A copy of a module's buffers, such as the running statistics that a NaN would spoil."""
+    """A copy of a module's buffers, such as the running statistics that a NaN would corrupt."""
 
     def __init__(self, slots: list[tuple[dict[str, Any], str]]) -> None:
         found = ((table, name, table.get(name)) for table, name in slots)

@@ -1,7 +1,5 @@
 """Faults that `watch` meets away from an update: a NaN in a result, and an error that ends the run."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re
@@ -13,15 +11,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torchsan._compat import dispatch
+from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.evidence import NAN
-from torchsan.core import measuring, patches
+from torchsan.checks.nonfinite.python_tests import TestedInPython
+from torchsan.checks.nonfinite.reads import Reads
+from torchsan.checks.nonfinite.refusals import is_deliberate
+from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.core import patches
+from torchsan.core.events import ValueRead
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
-from torchsan.engine import intent
-from torchsan.engine.output import Reading
 from torchsan.findings import Finding
-from torchsan.intercept import host_transfers, module_calls
+from torchsan.intercept import module_calls
 from torchsan.watch import verdicts
 from torchsan.watch.rerun import rerun
 from torchsan.watch.window import KeptCall, Window
@@ -36,7 +38,7 @@ class _Leak(NamedTuple):
     words: str
     site: Site
     calls: list[KeptCall]
-    reading: Reading | None
+    may_be_dropped: bool
 
 
 class Leaks:
@@ -50,6 +52,7 @@ class Leaks:
         self._item_patch = ExitStack()
         self._updates = STEADY_UPDATES
         monitor.session.undo.callback(self._item_patch.close)
+        monitor.events.subscribe(TestedInPython, lambda event: self.forget())
         self.expect_results()
 
     def expect_results(self) -> None:
@@ -65,26 +68,22 @@ class Leaks:
         if self._updates == STEADY_UPDATES:
             self._item_patch.close()
 
-    def notice(self, tensor: Tensor, words: str) -> None:
-        monitor = self._monitor
-        if (
-            self._waiting
-            or monitor.scaling
-            or words == host_transfers.SAVED
-            or not tensor.is_floating_point()
-        ):
+    def notice(self, event: ValueRead) -> None:
+        monitor, tensor = self._monitor, event.tensor
+        if self._waiting or monitor.scaling or event.to == "file" or not tensor.is_floating_point():
             return
-        trail = monitor.trails.of(tensor) if monitor.sees_ops else None
+        trace = monitor.part(Tracker).of(tensor) if monitor.sees_ops else None
         values = dispatch.stored_values(tensor)
-        if values is None or (trail and trail.birth.kind != "unseen"):
+        if values is None or (trace and trace.source.kind != "unseen"):
             return
         if NAN in measuring.measured("", values).holds:
             # In an array, or among good values in a list, it is often a marker for a missing one.
-            is_doubtful = (
-                host_transfers.lists_good_values(values, words) or words == host_transfers.TO_NUMPY
+            may_be_dropped = event.to == "numpy" or (
+                event.to == "python" and measuring.has_finite(values)
             )
-            reading = monitor.sinks.output.reading(NAN) if is_doubtful else None
-            self._waiting = _Leak(words, monitor.sites.live(), list(self._window.calls), reading)
+            calls = list(self._window.calls)
+            self._waiting = _Leak(event.words, monitor.sites.live(), calls, may_be_dropped)
+            monitor.part(Reads).expect_python_test()
 
     def forget(self) -> None:
         self._waiting = None
@@ -93,8 +92,8 @@ class Leaks:
         if self._waiting is None:
             return
         monitor = self._monitor
-        (words, site, calls, reading), self._waiting = self._waiting, None
-        if site in self._judged or intent.tests_for_nan(site) or intent.tests_outside_torch(site):
+        (words, site, calls, may_be_dropped), self._waiting = self._waiting, None
+        if site in self._judged:
             return
         self._judged.add(site)
         fault = verdicts.left_the_program(words, site.location)
@@ -102,9 +101,9 @@ class Leaks:
         if lead is not None and lead.is_marker:
             return
         if lead is not None and lead.is_certain:
-            monitor.submit(lead.finding, raises=False)
-        elif not monitor.ignores(fault.code, site):
-            if reading is not None and not monitor.sinks.output.has_shown(reading):
+            monitor.reporter.submit(lead.finding, raises=False)
+        elif not monitor.reporter.ignores(fault.code, site):
+            if may_be_dropped:
                 fault = dataclasses.replace(fault, severity="note")
             verdicts.report(monitor, fault, monitor.session.step)
 
@@ -129,15 +128,14 @@ def explain_error(
     if lead is None or not lead.is_certain:
         return
     if not errors:
-        monitor.submit(complete(lead.finding, None), raises=False)
+        monitor.reporter.submit(complete(lead.finding, None), raises=False)
     elif lead.finding.cause == known.cause or str(value) == NAN:
         monitor.session.ledger.replace(errors[0], complete(lead.finding, None))
 
 
 def _stops_at_nan(ending: BaseException) -> bool:
     """As in `if not math.isfinite(loss): sys.exit(1)`."""
-    site = Site.of_traceback(ending.__traceback__)
-    if site.location is None or not intent.stops(site.location):
+    if ending.__traceback__ is None or not is_deliberate(ending):
         return False
     *_, (frame, _) = traceback.walk_tb(ending.__traceback__)
     return any(

@@ -1,30 +1,27 @@
 """What `watch` says when it knows of a fault, but not of its line or its origin."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 
+from torchsan.checks.nonfinite.damage import UNTRACED
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
 from torchsan.findings import Finding, Place, Remark
 
-UNTRACED = "nonfinite-untraced"
-
 
 def report(monitor: Monitor, fault: Fault, step: int) -> None:
     """The weights are whole, so the program may go on."""
-    monitor.report(fault, Site(()), phase="forward", step=step, raises=False)
+    monitor.reporter.report(fault, Site(()), phase="forward", step=step, raises=False)
 
 
-def harmed(loss: float | None) -> str:
+def damaged(loss: float | None) -> str:
     return "the gradients" if loss is None or math.isfinite(loss) else "the loss"
 
 
 def _what(loss: float | None, step: int) -> str:
     state = "became non-finite" if loss is None or math.isfinite(loss) else f"became {loss}"
-    return f"{harmed(loss)} {state} at step {step}"
+    return f"{damaged(loss)} {state} at step {step}"
 
 
 def notice(loss: float | None, step: int, *, replays: bool) -> str:
@@ -56,7 +53,7 @@ def unrepeatable(loss: float | None, step: int) -> Fault:
     )
 
 
-def owning_up_to_no_origin(finding: Finding) -> Finding:
+def with_unknown_origin(finding: Finding) -> Finding:
     if finding.family != "index" or finding.origin is not None:
         return finding
     unknown = Remark("origin", "level watch did not see the value being made; `--level full` does")

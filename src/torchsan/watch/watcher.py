@@ -1,6 +1,4 @@
-"""Keeps the weights whole when a step goes bad, and hunts for the line."""
-
-from __future__ import annotations
+"""Keeps the weights whole when a step goes bad, and searches for the line."""
 
 import weakref
 from collections import deque
@@ -14,26 +12,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchsan._compat.tensors import tensors_in
-from torchsan.checks.nonfinite import other_causes
-from torchsan.core import measuring, patches
-from torchsan.core.blame import is_distributed
-from torchsan.core.events import UpdateJudged
+from torchsan.checks.nonfinite import measuring, other_causes
+from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.checks.nonfinite.updates import UpdateJudged
+from torchsan.core import events, optimizers, patches
 from torchsan.core.monitor import Monitor
+from torchsan.core.reporter import is_distributed
 from torchsan.findings import Finding
-from torchsan.intercept import exact_results, module_calls, steps
+from torchsan.intercept import exact_results, module_calls
 from torchsan.render import terminal
 from torchsan.watch import rescue, symptoms, verdicts
 from torchsan.watch.rerun import Lead, rerun
 from torchsan.watch.window import KeptBatch, KeptCall, Window
 
-HUNT_STEPS = 200
+SEARCH_STEPS = 200
 """With no batches to replay, so many steps are checked in full for the fault to come again."""
 SPARE_UPDATES = 2
 """After the last replayed batch is fetched, a loop that reads ahead has yet to run it."""
 
 
 @dataclass
-class _Hunt:
+class _Search:
     """A fault whose line is being looked for."""
 
     step: int
@@ -50,7 +49,7 @@ class Watcher:
         self._monitor = monitor
         self._window = Window(monitor)
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
-        self._hunt: _Hunt | None = None
+        self._search: _Search | None = None
         self._withheld: list[tuple[Tensor, Any]] | None = None
         self._leaks = symptoms.Leaks(monitor, self._window)
         self._eager = ExitStack()
@@ -60,22 +59,22 @@ class Watcher:
         self._steps_in_full = False
 
     def install(self) -> None:
-        monitor, on = self._monitor, self._monitor.hooks
+        monitor, on = self._monitor, self._monitor.events.subscribe
         monitor.share(module_calls.patch)
         monitor.session.undo.callback(self._eager.close)
         monitor.session.undo.callback(self._for_opening.close)
         if self._in_opening and monitor.mode is not None:
             self._for_opening.enter_context(patches.shared(exact_results.patch))
-        on.batch_again.append(self._batch_again)
-        on.batch_fetched.append(self._batch_fetched)
-        on.outermost_call.append(self._outermost_call)
-        on.after_backward.append(self._window.trained_on)
-        on.update_judged.append(self._judged)
-        on.after_update.append(self._after_update)
-        on.value_leaves.append(self._value_leaves)
-        on.enrich.append(self._found)
-        on.crashed.append(self._crashed)
-        on.before_finish.append(self._before_finish)
+        monitor.batches.again = self._batch_again
+        monitor.reporter.enrichers.append(self._found)
+        on(events.BatchFetched, lambda event: self._batch_fetched(*event))
+        on(events.ModuleCalled, lambda event: self._outermost_call(*event))
+        on(events.BackwardEnded, lambda event: self._window.trained_on())
+        on(UpdateJudged, self._judged)
+        on(events.UpdateEnded, self._after_update)
+        on(events.ValueRead, self._value_read)
+        on(events.Crashed, lambda event: self._crashed(event.error))
+        on(events.Ending, lambda event: self._before_finish(event.error))
         self._set_level()
 
     def _set_level(self) -> None:
@@ -84,7 +83,7 @@ class Watcher:
             self._in_opening = False
             self._for_opening.close()
         asked = settings.full_from is not None and monitor.session.step >= settings.full_from
-        closely = asked or self._hunt is not None
+        closely = asked or self._search is not None
         monitor.sees_ops = closely or self._always_full or self._in_opening
         if closely != self._steps_in_full:
             self._steps_in_full = closely
@@ -93,7 +92,7 @@ class Watcher:
                 self._eager.enter_context(torch.compiler.set_stance("force_eager"))
 
     def _batch_fetched(self, dataset: object, content: Any) -> None:
-        if self._hunt is None:
+        if self._search is None:
             self._window.keep_batch(dataset, content)
 
     def _outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -102,12 +101,12 @@ class Watcher:
             self._monitor.look()
         if not (module.training and torch.is_grad_enabled()):
             self._leaks.expect_results()
-        if self._hunt is None:
+        if self._search is None:
             self._window.keep_call(module, args, kwargs)
             return
         # A loop that reads ahead runs a batch long after it was fetched.
         with self._monitor.checking():
-            for call in self._hunt.calls:
+            for call in self._search.calls:
                 if call.module() is module and _same_tensors(
                     [args, kwargs], [call.args, call.kwargs]
                 ):
@@ -115,72 +114,76 @@ class Watcher:
                     self._monitor.batches.pinned = call.batch
 
     def _batch_again(self, dataset: object) -> Any:
-        hunt, monitor = self._hunt, self._monitor
+        search, monitor = self._search, self._monitor
         kept = (
-            next((each for each in hunt.queue if each.dataset == id(dataset)), None)
-            if hunt
+            next((each for each in search.queue if each.dataset == id(dataset)), None)
+            if search
             else None
         )
-        if hunt is None or kept is None:
+        if search is None or kept is None:
             return NotImplemented
-        hunt.queue = deque(each for each in hunt.queue if each is not kept)
+        search.queue = deque(each for each in search.queue if each is not kept)
         with monitor.checking():
             kept.random.restore()
             monitor.batches.pinned = kept.batch
             for tensor in tensors_in(kept.content):
-                if not measuring.is_finite(tensor) and not monitor.trails.cell(tensor):
-                    monitor.trails.start(tensor, "input", other_causes.in_batch)
+                if not measuring.is_finite(tensor) and not monitor.part(Tracker).known(tensor):
+                    monitor.part(Tracker).start(tensor, "input", other_causes.in_batch)
         return kept.content
 
-    def _value_leaves(self, tensor: Tensor, words: str) -> None:
-        if self._hunt is None:
-            self._leaks.notice(tensor, words)
+    def _value_read(self, event: events.ValueRead) -> None:
+        if self._search is None:
+            self._leaks.notice(event)
 
     def _judged(self, verdict: UpdateJudged) -> None:
-        monitor, hunt = self._monitor, self._hunt
+        monitor, search = self._monitor, self._search
         if verdict.optimizer is not None and verdict.optimizer not in self._optimizers:
             self._optimizers[verdict.optimizer] = None
-        tripped = verdict.tripped and verdicts.UNTRACED not in monitor.settings.ignore
+        tripped = verdict.tripped and verdicts.UNTRACED not in monitor.reporter.ignored
         if tripped:
             self._leaks.forget()
             self._window.restore_buffers()
-            if hunt is None and not verdict.explained:
+            if search is None and not verdict.explained:
                 self._trip(verdict)
         else:
             self._leaks.after_good_update()
         if verdict.optimizer is None:  # A GradScaler has skipped the step.
             self._step_ended()
             monitor.look()
-        elif tripped or (self._hunt is not None and self._hunt.replays):
+        elif tripped or (self._search is not None and self._search.replays):
             # An optimizer passes over a parameter that has no gradient.
-            self._withheld = [(p, p.grad) for p in steps.parameters(verdict.optimizer)]
+            self._withheld = [(p, p.grad) for p in optimizers.parameters(verdict.optimizer)]
             for parameter, _ in self._withheld:
                 parameter.grad = None
         elif not verdict.routine:
-            monitor.sees_ops = True  # For this step alone, which could spoil the weights itself.
+            monitor.sees_ops = True  # For this step alone, which could corrupt the weights itself.
 
     def _trip(self, verdict: UpdateJudged) -> None:
         monitor, window = self._monitor, self._window
         step, batches = monitor.session.step, window.to_replay()
-        parameters = [p for optimizer in self._optimizers for p in steps.parameters(optimizer)]
-        spoilt = [p for p in parameters if p.grad is not None and not measuring.is_finite(p.grad)]
-        lead = rerun(monitor, list(window.calls), verdicts.harmed(verdict.loss), spoilt)
+        parameters = [p for optimizer in self._optimizers for p in optimizers.parameters(optimizer)]
+        corrupted = [
+            p for p in parameters if p.grad is not None and not measuring.is_finite(p.grad)
+        ]
+        lead = rerun(monitor, list(window.calls), verdicts.damaged(verdict.loss), corrupted)
         # With no batches to replay, what the rerun shows of the module itself is all there will be.
         if lead and (lead.is_certain or (not batches and lead.finding.phase != "input")):
-            monitor.submit(self._found(lead.finding, None))
+            monitor.reporter.submit(self._found(lead.finding, None))
             return
         updates = (
             (len(batches) + SPARE_UPDATES) * max(1, len(self._optimizers))
             if batches
-            else HUNT_STEPS
+            else SEARCH_STEPS
         )
-        self._hunt = _Hunt(
+        self._search = _Search(
             step, verdict.loss, deque(batches), list(window.calls), lead, bool(batches), updates
         )
-        if not monitor.is_finishing and not (is_distributed() and torch.distributed.get_rank()):
+        if not monitor.reporter.is_finishing and not (
+            is_distributed() and torch.distributed.get_rank()
+        ):
             terminal.show(verdicts.notice(verdict.loss, step, replays=bool(batches)))
 
-    def _after_update(self, optimizer: Optimizer) -> None:
+    def _after_update(self, event: events.UpdateEnded) -> None:
         if self._withheld is not None:
             for parameter, gradient in self._withheld:
                 parameter.grad = gradient
@@ -189,52 +192,52 @@ class Watcher:
         self._step_ended()
 
     def _step_ended(self) -> None:
-        hunt = self._hunt
-        if hunt is None or not hunt.replays:
+        search = self._search
+        if search is None or not search.replays:
             self._window.clear()
-        if hunt is not None:
-            hunt.updates_left -= 1
-            if hunt.updates_left < 0:
-                self._give_up(hunt, f"it did not come again in the next {HUNT_STEPS} steps")
+        if search is not None:
+            search.updates_left -= 1
+            if search.updates_left < 0:
+                self._give_up(search, f"it did not come again in the next {SEARCH_STEPS} steps")
         if (
-            hunt is not None
+            search is not None
             or self._monitor.sees_ops
             or self._monitor.settings.full_from is not None
         ):
             self._set_level()
 
-    def _give_up(self, hunt: _Hunt, why: str) -> None:
+    def _give_up(self, search: _Search, why: str) -> None:
         monitor = self._monitor
-        if hunt.replays and hunt.updates_left < 0 and not hunt.queue:
+        if search.replays and search.updates_left < 0 and not search.queue:
             monitor.batches.pinned = None
-            verdicts.report(monitor, verdicts.unrepeatable(hunt.loss, hunt.step), hunt.step)
-        elif hunt.lead is not None:
-            monitor.submit(self._found(hunt.lead.finding, None), raises=False)
+            verdicts.report(monitor, verdicts.unrepeatable(search.loss, search.step), search.step)
+        elif search.lead is not None:
+            monitor.reporter.submit(self._found(search.lead.finding, None), raises=False)
         else:
-            verdicts.report(monitor, verdicts.not_found(hunt.loss, hunt.step, why), hunt.step)
-        self._hunt = None
+            verdicts.report(monitor, verdicts.not_found(search.loss, search.step, why), search.step)
+        self._search = None
 
     def _found(self, finding: Finding, evidence: object) -> Finding:
-        """An error ends the hunt, with the buffers as they were before the bad step."""
+        """An error ends the search, with the buffers as they were before the bad step."""
         if finding.severity != "error":
             return finding
-        if self._hunt is not None:
-            self._hunt = None
+        if self._search is not None:
+            self._search = None
             self._window.restore_buffers()
         if not self._monitor.sees_ops:
-            finding = verdicts.owning_up_to_no_origin(finding)
+            finding = verdicts.with_unknown_origin(finding)
         folder = self._monitor.settings.rescue
         if folder is None or "rescue" in finding.details:
             return finding
         return rescue.save(Path(folder), finding, self._window, self._optimizers)
 
     def _crashed(self, ending: BaseException) -> None:
-        if self._hunt is None:
+        if self._search is None:
             symptoms.explain_error(self._monitor, self._window, ending, self._found)
 
     def _before_finish(self, ending: BaseException | None) -> None:
-        if self._hunt is not None:
-            self._give_up(self._hunt, "it did not come again before the program ended")
+        if self._search is not None:
+            self._give_up(self._search, "it did not come again before the program ended")
             return
         if isinstance(ending, SystemExit) and ending.code:
             self._crashed(ending)

@@ -1,7 +1,5 @@
 """What has gone into the model since the last good update: the batches and the outermost calls."""
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from typing import Any, NamedTuple
@@ -106,7 +104,7 @@ class Window:
     def _can_keep(self, tensor: Tensor) -> bool:
         if type(tensor) is Tensor and tensor.is_cpu:
             return not dispatch.in_func_transform()
-        return not (dispatch.stored_values(tensor) is None or self._monitor.flags.capturing(tensor))
+        return not (dispatch.stored_values(tensor) is None or self._monitor.log.capturing(tensor))
 
     def _keep_buffers(self, module: nn.Module) -> None:
         if type(module).__hash__ is None:

@@ -1,7 +1,5 @@
 """`preflight`: every batch's indices, checked before training and without the float math."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections import Counter

@@ -1,7 +1,5 @@
 """Runs one batch until its faults are certain: fast first, and for real where that is in doubt."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Gets batches out of a loader."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections import deque
@@ -105,12 +103,12 @@ def _recorded(loader: Iterable[Any], samples: deque[list[Any]]) -> Iterable[Any]
     """A loader like `loader` that notes in `samples` the data set's indices of each batch."""
     if not _is_indexed(loader):
         return loader
-    twin = copy.copy(loader)
+    duplicate = copy.copy(loader)
     # Workers of its own, so that the random state of the user's is left alone.
-    vars(twin).update(persistent_workers=False, in_order=True)
+    vars(duplicate).update(persistent_workers=False, in_order=True)
     if loader.batch_sampler is not None:
-        vars(twin).update(batch_sampler=_Recording(loader.batch_sampler, samples))
-    return twin
+        vars(duplicate).update(batch_sampler=_Recording(loader.batch_sampler, samples))
+    return duplicate
 
 
 class _CloneTensors(TorchFunctionMode):

@@ -1,7 +1,5 @@
 """How a batch becomes the arguments of a module."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from itertools import chain

@@ -1,7 +1,5 @@
 """From the bad elements of an op's operand back to the rows of the batch that they came from."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any

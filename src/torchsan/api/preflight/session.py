@@ -1,28 +1,31 @@
 """A session with the index and graph checks alone, which ties each fault to rows of the batch."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
-from torchsan import features
 from torchsan.api.preflight.batches import Batch
 from torchsan.api.preflight.rows import bad_rows, long_rows
+from torchsan.core.events import ProgramFailed
 from torchsan.core.fault import Fault
-from torchsan.core.monitor import Monitor
-from torchsan.core.oplog import OpLog
+from torchsan.core.monitor import Monitor, monitor_of
+from torchsan.core.reporter import Draft, Reporter
 from torchsan.core.rules import Call
 from torchsan.core.session import Session
 from torchsan.core.sites import Site
+from torchsan.core.threads import Checking
 from torchsan.findings import Finding, SanitizerError
+from torchsan.process import features
 from torchsan.settings import Settings
 
-FEATURES = ("intercept.overrides", "process.workers", "checks.graph")
+FEATURES = (
+    "torchsan.checks.index",
+    "torchsan.checks.graph",
+    "torchsan.intercept.overrides",
+    "torchsan.process.workers",
+)
 SIZE_CLASH = re.compile(r"\((\d+)\) must match the [\w ]+ \((\d+)\) at non-singleton dimension")
 
 
@@ -54,14 +57,14 @@ class PreflightSession(Session):
 
     def findings_for(self, failure: Exception) -> list[Finding]:
         """The faults behind an exception. One that has none is raised again."""
-        if self.monitor is not None:
-            self.monitor.fire(self.monitor.hooks.program_failed, failure)
+        if monitor := monitor_of(self):
+            monitor.events.publish(ProgramFailed(failure))
         return self.take("error") or self._too_long(failure)
 
     def _too_long(self, failure: Exception) -> list[Finding]:
         """A sequence that outgrows a sliced position table fails as a clash of two sizes."""
-        clash = SIZE_CLASH.search(str(failure))
-        if clash is None or self.monitor is None or self.batch is None:
+        clash, monitor = SIZE_CLASH.search(str(failure)), monitor_of(self)
+        if clash is None or monitor is None or self.batch is None:
             raise failure
         limit, length = sorted(map(int, clash.groups()))
         rows = long_rows(self.batch.data, self.batch.size, limit, length)
@@ -74,8 +77,8 @@ class PreflightSession(Session):
             details={"value": length, "bound": limit, "rows": rows},
         )
         try:
-            # Past `_Monitor`, as the rows are known.
-            Monitor.report(self.monitor, fault, Site.of_traceback(failure.__traceback__))
+            # Past `_Reporter`, as the rows are known.
+            Reporter.send(monitor.reporter, Draft(fault, Site.of_traceback(failure.__traceback__)))
         except SanitizerError as error:
             return [error.finding]
         return []  # The code is ignored.
@@ -87,33 +90,30 @@ class PreflightSession(Session):
         return taken
 
 
-class _AtOnce(OpLog):
-    """A sync costs little here, and an error must be known before the next op."""
-
-    def defers(self, tensor: Tensor) -> bool:
-        return False
-
-
-class _Monitor(Monitor):
-    session: PreflightSession
+class _Reporter(Reporter):
+    _session: PreflightSession
 
     def submit(self, finding: Finding, **how: Any) -> None:
         super().submit(finding, **how)
-        if finding.severity != "note" and not self.session.is_child:
-            self.session.unraised.append(finding)
+        if finding.severity != "note" and not self._session.is_child:
+            self._session.unraised.append(finding)
 
-    def report(self, fault: Fault, site: Site | None = None, **how: Any) -> None:
-        batch, call = self.session.batch, how.get("evidence")
-        graph = fault.details.get("graph")
-        rows = fault.details.get("graphs", [graph] if isinstance(graph, int) else [])
+    def send(self, draft: Draft, **how: Any) -> None:
+        batch, call, details = self._session.batch, draft.evidence, draft.fault.details
+        graph = details.get("graph")
+        rows = details.get("graphs", [graph] if isinstance(graph, int) else [])
         if batch is not None and isinstance(call, Call):
-            with self.checking():
+            with Checking(self._thread):
                 rows = bad_rows(call, batch.data, batch.size)
-        details = {**fault.details, "rows": rows}
-        super().report(dataclasses.replace(fault, details=details), site, **how)
+        fault = dataclasses.replace(draft.fault, details={**details, "rows": rows})
+        super().send(dataclasses.replace(draft, fault=fault), **how)
 
 
 def _equip(session: Session) -> None:
-    session.monitor = monitor = _Monitor(session)
-    monitor.flags = _AtOnce(session)
-    features.install(monitor, FEATURES)
+    features.with_torch(session, _install)
+
+
+def _install(session: Session) -> None:
+    session.monitor = monitor = Monitor(session, _Reporter)
+    monitor.log.may_sync = True  # That costs little here, and an error must precede the next op.
+    features.install(session, FEATURES)

@@ -4,8 +4,6 @@ A matrix product, a convolution or an attention is not computed: its result is a
 right shape, and so is everything made from one. All else, integer math included, is real.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """Puts back what running a model changes: its modules, their tensors, and the RNGs."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import random

@@ -1,7 +1,5 @@
 """Groups the faults of all batches by cause."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any

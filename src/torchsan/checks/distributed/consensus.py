@@ -1,7 +1,5 @@
 """Before an update the ranks judge it together, and a rank that stops tells the others why."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import NamedTuple
@@ -9,21 +7,21 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from torchsan.checks.distributed import crossings, teams
+from torchsan.checks.distributed import collectives, teams
 from torchsan.checks.distributed.job import Job, follow_groups, this_job
-from torchsan.checks.nonfinite import message
-from torchsan.checks.nonfinite.held import Harm
-from torchsan.checks.nonfinite.source import Trail, foremost
-from torchsan.checks.nonfinite.updates import GRADIENTS
-from torchsan.core import measuring
+from torchsan.checks.nonfinite import measuring
+from torchsan.checks.nonfinite.damage import UNTRACED, Verdicts
+from torchsan.checks.nonfinite.traces import Damage, Trace, foremost
+from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.checks.nonfinite.updates import GRADIENTS, UpdateJudged, Updates
+from torchsan.core import optimizers
+from torchsan.core.events import Ending, UpdateStarts
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
+from torchsan.core.peer_failures import may_follow_from_peer
 from torchsan.core.spool import Rank
 from torchsan.findings import Finding, SanitizerError
-from torchsan.intercept import steps
-from torchsan.process import new_processes
 from torchsan.render import terminal
-from torchsan.watch.verdicts import UNTRACED
 
 OUT_OF_STEP = "whether the ranks agree on each update (one did not step with the others)"
 
@@ -33,8 +31,8 @@ class Vote(NamedTuple):
 
     tripped: int = False
     bad_gradients: int = False
-    born: int = False
-    """The rank knows the op that bore the NaN."""
+    has_source: int = False
+    """The rank knows the op that produced the NaN."""
     stops: int = False
     """It is about to raise an error for it."""
     bad_loss_on: int = -1
@@ -43,36 +41,35 @@ class Vote(NamedTuple):
 class Consensus:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._crossings = crossings.Crossings(monitor)
+        self._collectives = collectives.Collectives(monitor)
         self._optimizer: Optimizer | None = None
         self._suspected: int | None = None
         """The rank whose loss was non-finite when `watch` tripped."""
 
     def install(self) -> None:
-        monitor, on = self._monitor, self._monitor.hooks
+        monitor, on = self._monitor, self._monitor.events.subscribe
         monitor.share(follow_groups)
         monitor.share(teams.follow_wrappers)
-        on.around_op.append(self._crossings.around)
-        on.before_update.insert(0, self._before_update)
-        on.agree.append(self._agree)
-        on.update_judged.append(lambda verdict: self._forget_update())
-        on.enrich.append(self._enrich)
-        on.before_finish.insert(0, self._before_finish)
+        on(UpdateStarts, self._before_update, first=True)
+        on(UpdateJudged, lambda event: self._forget_update())
+        on(Ending, lambda event: self._before_finish(event.error), first=True)
+        monitor.part(Updates).agree = self._agree
+        monitor.reporter.enrichers.append(self._enrich)
 
-    def _before_update(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def _before_update(self, event: UpdateStarts) -> None:
+        self._optimizer = event.optimizer
 
     def _forget_update(self) -> None:
         self._optimizer = None
-        self._crossings.forget()
+        self._collectives.forget()
 
     def _agree(self, tripped: bool) -> bool:
         job = this_job() if dist.is_initialized() else None
         if job is None or self._optimizer is None:
             return tripped
-        trails = self._bad_gradients(self._optimizer) if tripped else []
-        harm = self._own_harm(trails)
-        own = self._vote(job.rank, tripped, trails, harm)
+        traces = self._bad_gradients(self._optimizer) if tripped else []
+        damage = self._own_damage(traces)
+        own = self._vote(job.rank, tripped, traces, damage)
         joint = None
         if team := teams.team_of(self._optimizer):
             if numbers := job.highest(team, own):
@@ -83,40 +80,38 @@ class Consensus:
         verdict = joint or own
         if verdict.tripped and self._suspected is None and verdict.bad_loss_on >= 0:
             self._suspected = verdict.bad_loss_on
-        if verdict.bad_gradients and harm is not None:
-            self._report(job, harm)
+        if verdict.bad_gradients and damage is not None:
+            self._report(job, damage)
         elif verdict.bad_gradients and not self._monitor.settings.keep_going:
             self._stop_for_others(
-                job, joint, any(map(crossings.was_received, filter(None, trails)))
+                job, joint, any(map(collectives.was_received, filter(None, traces)))
             )
         return bool(verdict.tripped)
 
-    def _bad_gradients(self, optimizer: Optimizer) -> list[Trail | None]:
-        """The trail of each non-finite gradient."""
-        gradients = steps.gradient_values(optimizer)
-        return [self._monitor.trails.of(g) for g in gradients if not measuring.is_finite(g)]
+    def _bad_gradients(self, optimizer: Optimizer) -> list[Trace | None]:
+        """The trace of each non-finite gradient."""
+        gradients = optimizers.gradient_values(optimizer)
+        return [self._monitor.part(Tracker).of(g) for g in gradients if not measuring.is_finite(g)]
 
-    def _own_harm(self, trails: list[Trail | None]) -> Harm | None:
-        own = filter(crossings.is_local_accident, filter(None, trails))
-        trail = foremost(own) or foremost(self._crossings.sent())
-        return trail and Harm(trail, GRADIENTS, self._monitor.sites.live())
+    def _own_damage(self, traces: list[Trace | None]) -> Damage | None:
+        own = filter(collectives.is_local, filter(None, traces))
+        trace = foremost(own) or foremost(self._collectives.sent())
+        return trace and Damage(trace, GRADIENTS, self._monitor.sites.live())
 
     def _vote(
-        self, rank: Rank, tripped: bool, trails: list[Trail | None], harm: Harm | None
+        self, rank: Rank, tripped: bool, traces: list[Trace | None], damage: Damage | None
     ) -> Vote:
         monitor, stops = self._monitor, False
-        if harm is not None:
-            fault, culprit, _ = message.tell(harm, monitor)
-            stops = not (
-                monitor.ignores(fault.code, culprit.site) or harm.site.silences(fault.code)
-            )
+        if damage is not None:
+            draft = monitor.part(Verdicts).draft(damage, "error")
+            stops = draft is not None and not monitor.reporter.ignores(draft.fault.code, draft.site)
         loss = monitor.session.history[-1]["loss"]
         bad_loss_on = -1 if loss is None or math.isfinite(loss) else rank.number
-        return Vote(tripped, bool(trails), harm is not None, stops, bad_loss_on)
+        return Vote(tripped, bool(traces), damage is not None, stops, bad_loss_on)
 
-    def _report(self, job: Job, harm: Harm) -> None:
+    def _report(self, job: Job, damage: Damage) -> None:
         try:
-            self._monitor.sinks.report(harm)
+            self._monitor.part(Verdicts).report(damage)
         except SanitizerError as error:
             job.announce(error.finding, self._monitor.session.step)  # Even if it is a repeat.
             raise
@@ -125,18 +120,18 @@ class Consensus:
         """Some gradients are non-finite, and not from an op of this rank's."""
         if received if joint is None else joint.stops:
             self._follow(job, wait=True)
-        is_unexplained = received if joint is None else not joint.born
+        is_unexplained = received if joint is None else not joint.has_source
         if is_unexplained and self._monitor.settings.level == "full":
-            self._monitor.report(crossings.RECEIVED, phase="backward")
+            self._monitor.reporter.report(collectives.RECEIVED, phase="backward")
 
     def _before_finish(self, ending: BaseException | None) -> None:
         if isinstance(ending, SystemExit):  # As in `mp.spawn`, which catches what ends a rank.
             ending = ending.__context__
-        if ending is None or sanitizer_errors(ending) or not new_processes.may_be_aftermath(ending):
+        if ending is None or sanitizer_errors(ending) or not may_follow_from_peer(ending):
             return
         if (job := this_job()) is None:
             return
-        self._leave_the_hunt()
+        self._stop_searching()
         # A sibling's finding reaches the report in any case, and the store may be gone.
         if not any(report.failed for report in self._monitor.session.spool.reports()):
             self._follow(job, wait=False)
@@ -147,7 +142,7 @@ class Consensus:
         finding = job.announced(session.step, wait=wait)
         if finding is None or finding.rank == job.rank.number:
             return
-        self._leave_the_hunt()
+        self._stop_searching()
         reports_here = any(rank.number == finding.rank for rank in session.spool.ranks())
         session.ledger.record(finding, 0, shown=not reports_here)
         if not (session.is_child or reports_here):
@@ -156,13 +151,12 @@ class Consensus:
                 f"torchsan: rank {job.rank.number} stops, as rank {finding.rank} found "
                 f"{finding.code}{place}"
             )
-        if not monitor.is_finishing:
+        if not monitor.reporter.is_finishing:
             raise session.ledger.error(finding, None, count=0)
 
-    def _leave_the_hunt(self) -> None:
+    def _stop_searching(self) -> None:
         """A replay that another rank cut short says nothing about this one."""
-        settings = self._monitor.settings
-        self._monitor.settings = dataclasses.replace(settings, ignore=(*settings.ignore, UNTRACED))
+        self._monitor.reporter.ignored.add(UNTRACED)
 
     def _enrich(self, finding: Finding, evidence: object) -> Finding:
         if (job := this_job()) is None:
@@ -171,6 +165,6 @@ class Consensus:
             return dataclasses.replace(finding, rank=self._suspected)  # Every rank makes this one.
         # At the end of a program the process group is gone.
         finding = dataclasses.replace(finding, rank=job.rank.number)
-        if finding.severity == "error" and not self._monitor.is_finishing:
+        if finding.severity == "error" and not self._monitor.reporter.is_finishing:
             job.announce(finding, self._monitor.session.step)
         return finding

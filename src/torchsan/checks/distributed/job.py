@@ -4,8 +4,6 @@ Neither is one of the program's process groups, so the order of its collectives 
 a wait can be given up.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import weakref

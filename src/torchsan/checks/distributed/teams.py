@@ -1,7 +1,5 @@
 """Which ranks step an optimizer together."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,8 +12,8 @@ from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, distributed
 from torchsan.checks.distributed.job import Team
+from torchsan.core import optimizers
 from torchsan.core.patches import patched
-from torchsan.intercept import steps
 
 _wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 _teams: weakref.WeakKeyDictionary[Optimizer, Team] = weakref.WeakKeyDictionary()
@@ -45,7 +43,7 @@ def team_of(optimizer: Optimizer) -> Team | None:
 
 
 def _holders(optimizer: Optimizer) -> Team:
-    parameters = set(steps.parameters(optimizer))
+    parameters = set(optimizers.parameters(optimizer))
     ranks: set[int] = set()
     for mesh in {getattr(parameter, "device_mesh", None) for parameter in parameters} - {None}:
         ranks.update(mesh.mesh.flatten().tolist())  # type: ignore[union-attr]

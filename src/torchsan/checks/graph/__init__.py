@@ -1,14 +1,19 @@
 """Hooks in PyG and DGL, set when the program imports them. torchsan imports neither."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from torchsan._compat import hooks
-from torchsan.checks.graph import dgl_failures, dgl_hooks, pyg_failures, pyg_hooks
+from torchsan.checks.graph import (
+    dgl_failures,
+    dgl_hooks,
+    pyg_failures,
+    pyg_hooks,
+    sparse,  # noqa: F401 (it files preconditions)
+)
+from torchsan.core.events import ProgramFailed
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched, when_imported
@@ -33,7 +38,7 @@ def install(monitor: Monitor) -> None:
 
     for module, library in LIBRARIES.items():
         monitor.session.undo.enter_context(when_imported(module, hook(*library)))
-    monitor.hooks.program_failed.append(lambda error: _explain(monitor, error))
+    monitor.events.subscribe(ProgramFailed, lambda event: _explain(monitor, event.error))
 
 
 def _explain(monitor: Monitor, error: Exception) -> None:
@@ -49,7 +54,8 @@ def _explain_in_workers(undo: ExitStack) -> None:
         def explained(*args: Any, **kwargs: Any) -> None:
             monitor, error = active(), sys.exception()
             if monitor is not None and isinstance(error, Exception):
-                monitor.fire([_explain], monitor, error)
+                with monitor.checking():
+                    _explain(monitor, error)
             initialise(*args, **kwargs)
 
         return explained

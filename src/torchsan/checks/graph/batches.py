@@ -1,7 +1,5 @@
 """A batch is one graph made of parts. `starts` holds where each part begins, and then the total."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Why ids are out of range, where the numbers show it. The first guess that fits is the hint."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Gives the edge and the cause for what DGL refuses itself, from the frames of its error."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """Reads DGL's graphs and id arrays, and finds their faults. It makes no new format of a graph."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass

@@ -3,8 +3,6 @@
 The patches are on functions inside DGL, and so also hold after `from dgl import graph`.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import re
 import sys
@@ -22,10 +20,10 @@ from torchsan.checks.graph.dgl_graphs import Found, Relation
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.graph.notes import Notes
 from torchsan.checks.graph.reporting import CHECKED, after, before, report
-from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.core import places
 from torchsan.core.monitor import Monitor
 from torchsan.core.patches import patched
+from torchsan.core.ranges import INTEGERS
 from torchsan.core.sites import Site
 
 WHOLE_GRAPH_USES = ("all_edges", "apply_edges", "multi_update_all", "update_all")
@@ -142,12 +140,12 @@ def _check_seeds(monitor: Monitor, seeds: Tensor, graph: Any, given: Any, name: 
     kinds = [argument["kind"]] if argument["kind"] else graph.ntypes
     if len(kinds) != 1 or graph.is_block or kinds[0] not in graph.ntypes:
         return
-    if monitor.flags.defers(seeds):
+    if monitor.log.defers(seeds):
         monitor.session.cannot_see("the seed nodes of DGL's samplers on an accelerator")
         return
     kind = None if kinds[0] == dgl_graphs.UNNAMED[0] else kinds[0]
     if fault := ids.seed_fault(seeds, graph.num_nodes(kinds[0]), kind):
-        monitor.report(fault, origin=monitor.origins.of(seeds, fault.details["value"]))
+        monitor.reporter.report(fault, origin=monitor.origins.of(seeds, fault.details["value"]))
 
 
 def _note(monitor: Monitor, _: None, graph: Any, *__: Any, **___: Any) -> None:

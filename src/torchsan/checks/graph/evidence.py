@@ -1,7 +1,5 @@
 """One edge type of a graph, in the same form for every library."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

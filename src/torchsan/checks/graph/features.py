@@ -1,7 +1,5 @@
 """Features have one row for each node, or for each edge."""
 
-from __future__ import annotations
-
 from typing import Literal
 
 from torchsan.core.fault import Fault

@@ -1,7 +1,5 @@
 """Node ids: their range, their dtype, and the shape that holds them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -9,8 +7,8 @@ from torch import Tensor
 
 from torchsan.checks.graph.causes import REMAP, Stray, likely_cause
 from torchsan.checks.graph.evidence import GraphEvidence
-from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.core.fault import Fault
+from torchsan.core.ranges import INTEGERS
 from torchsan.findings.words import counted, dtype_name, number
 
 SHOWN_EDGES = 8

@@ -1,7 +1,5 @@
 """What is known about a library's object, kept beside it so that its pickle stays the same."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from typing import Any, Generic, TypeVar
@@ -14,6 +12,9 @@ class Notes(Generic[T]):
 
     def __init__(self) -> None:
         self._notes: dict[int, tuple[T, object]] = {}
+
+    def __len__(self) -> int:
+        return len(self._notes)
 
     def get(self, owner: object) -> T | None:
         found = self._notes.get(id(owner))

@@ -1,7 +1,5 @@
 """The pointers of a compressed layout: where each row's (or column's) entries begin."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Checks PyG graphs as they are batched. A healthy batch is looked at once, not graph by graph."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,12 +15,12 @@ from torchsan.checks.graph import (
     pyg_graphs,
     pyg_history,
     pyg_shifts,
-    pyg_suspects,
+    pyg_unfixed,
 )
 from torchsan.checks.graph.pyg_graphs import Flaw, dense, overrides
 from torchsan.checks.graph.reporting import CHECKED, as_warning
-from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.core.monitor import Monitor
+from torchsan.core.ranges import INTEGERS
 
 
 def check(monitor: Monitor, batch: Any, slices: Any, shifts: Any, graphs: Sequence[Any]) -> None:
@@ -98,7 +96,7 @@ def explain(monitor: Monitor, graphs: Sequence[Any], error: Exception) -> None:
 
 
 def _example(graphs: Sequence[Any], store: Any, key: str) -> Any:
-    """The store that the batch's value is blamed on: the first, or one that spoiled its dtype."""
+    """The store that the batch's value is blamed on: the first, or one that corrupted its dtype."""
     if (
         key == "edge_index"
         and (values := dense(store[key])) is not None
@@ -166,7 +164,7 @@ def _of_each(
         counts = starts and tuple(int(each[number + 1] - each[number]) for each in starts)
         edges = pyg_graphs.edges_of(graph, part, key, number, counts)  # type: ignore[arg-type]
         if flaw := pyg_graphs.range_flaw(graph, part, key, edges):
-            pyg_suspects.clear(part)
+            pyg_unfixed.dismiss(part)
             yield flaw
             if pyg_history.may_be_left_over(flaw):
                 return

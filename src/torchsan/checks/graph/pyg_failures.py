@@ -3,8 +3,6 @@
 A layer cannot get through edges that are out of range, so a healthy call needs no check of its own.
 """
 
-from __future__ import annotations
-
 import inspect
 import re
 import sys

@@ -4,8 +4,6 @@ They run for every sample of every epoch. Their graphs are checked as a part of 
 share one history, whose site is the line and its caller instead of the whole stack.
 """
 
-from __future__ import annotations
-
 from types import FrameType
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reads PyG's graphs, and finds their faults. It leaves them as they are, and causes no warning."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys
@@ -15,8 +13,8 @@ from torch import Tensor
 from torchsan._compat import dispatch
 from torchsan.checks.graph import batches, features, ids
 from torchsan.checks.graph.evidence import GraphEvidence
-from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.core.fault import Fault
+from torchsan.core.ranges import INTEGERS
 
 NODE_FEATURES = ("x", "feat", "pos", "batch", "node_type", "n_id", "node_attr", "node_feat")
 EDGE_FEATURES = ("edge_attr", "edge_weight", "edge_type")

@@ -1,7 +1,5 @@
 """Which line gave each attribute of a PyG graph its value."""
 
-from __future__ import annotations
-
 import itertools
 import weakref
 from collections import deque
@@ -14,9 +12,9 @@ from torchsan._compat import dispatch
 from torchsan.checks.graph import reporting
 from torchsan.checks.graph.notes import Notes
 from torchsan.checks.graph.pyg_graphs import Field, Flaw, dense, holds_ids
-from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
+from torchsan.core.ranges import INTEGERS
 from torchsan.core.sites import Site
 
 MARK = "_torchsan_graph"

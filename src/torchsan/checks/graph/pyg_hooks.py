@@ -1,7 +1,5 @@
 """PyG: a graph is filled in step by step, so each step is noted, and it is judged at its use."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import ExitStack
 from types import FrameType
@@ -17,12 +15,13 @@ from torchsan.checks.graph import (
     pyg_graphs,
     pyg_history,
     pyg_shifts,
-    pyg_suspects,
+    pyg_unfixed,
 )
 from torchsan.checks.graph.pyg_history import History, histories
 from torchsan.checks.graph.pyg_indexing import Indexing
 from torchsan.checks.graph.pyg_tables import Tables
 from torchsan.checks.graph.reporting import CHECKED, Function, after, as_warning, before
+from torchsan.core import events
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched
 from torchsan.core.sites import Site
@@ -41,11 +40,10 @@ def install(monitor: Monitor) -> None:
     monitor.share(_patch)
     tables = Tables(monitor)
     indexing = Indexing(monitor, tables)
-    monitor.hooks.index_used.append(indexing.used)
-    monitor.hooks.index_refused.append(indexing.refused)
-    monitor.hooks.value_leaves.append(indexing.leaves)
-    monitor.hooks.finish.append(lambda ending: pyg_suspects.report_all(monitor))
-    monitor.hooks.finish.append(lambda ending: tables.report_undecided())
+    on = monitor.events.subscribe
+    on(events.PreconditionChecked, indexing.used)
+    on(events.PreconditionBroken, indexing.refused)
+    on(events.ValueRead, indexing.leaves)
 
 
 def install_in_transforms(monitor: Monitor) -> None:
@@ -68,7 +66,7 @@ def _patch(undo: ExitStack) -> None:
         (data.TemporalData, "index_select", before(_check_events)),
         (batch, "collate", _batching),
         (dataset, "collate", before(_check_dataset)),
-        *((getattr(data, kind), "validate", before(_clear_suspicion)) for kind in USES),
+        *((getattr(data, kind), "validate", before(_validated)) for kind in USES),
         *((getattr(data, kind), use, before(_check_cut)) for kind in USES for use in USES[kind]),
     ]
     for patch in patches:
@@ -88,7 +86,7 @@ def _noting(assign: Function) -> Function:
     def noted(store: Any, key: str, value: Any) -> None:
         if not torch.compiler.is_compiling() and (monitor := active()):
             caller = sys._getframe(1)
-            if caller.f_code.co_name != "separate":  # It takes a graph out of a checked batch.
+            if not _is_pygs(caller, "separate"):  # It takes a graph out of a checked batch.
                 try:
                     _note(monitor, store, key, value, caller)
                 except Exception as error:
@@ -102,18 +100,22 @@ def _note(monitor: Monitor, store: Any, key: str, value: Any, caller: FrameType)
     if not isinstance(key, str) or not (isinstance(value, Tensor | int) or hasattr(value, "shape")):
         return
     old, past = store._mapping.get(key), pyg_history.assignment((store, key))
-    if past is not None and caller.f_code.co_name == "apply":  # `to`, `clone` and their like
+    if past is not None and _is_pygs(caller, "apply"):  # `to`, `clone` and their like
         pyg_history.carry(store, key, value, past, same=value is old)
         return
     resized = old is not None and _size(old) != _size(value)
     if pyg_graphs.holds_ids(key) or key == "num_nodes" or resized:
-        pyg_suspects.clear(store)
+        pyg_unfixed.dismiss(store)
     elif old is not None and past is not None and not past.batched:
         return  # New values for the same rows cause no fault.
     by_library = _is_pygs_choice(caller, key)
     resized |= by_library and key == "num_nodes"  # It takes over from the features' rows.
     site = monitor.sites.live()
     pyg_history.assign(store, key, value, site, resized=resized, by_library=by_library)
+
+
+def _is_pygs(frame: FrameType, function: str) -> bool:
+    return frame.f_code.co_name == function and frame.f_globals.get("__name__", "").startswith(_PYG)
 
 
 def _is_pygs_choice(frame: FrameType, key: str) -> bool:
@@ -134,7 +136,7 @@ def _copying(copy: Function) -> Function:
     def copied(store: Any, *memo: Any) -> Any:
         result = copy(store, *memo)
         if not torch.compiler.is_compiling() and (past := histories.get(store)) is not None:
-            pyg_suspects.clear(store)  # The copy may be the one that is mended.
+            pyg_unfixed.dismiss(store)  # The copy may be the one that is fixed.
             histories.put(result, History(past.built))
             for key, assigned in past.assignments.items():
                 pyg_history.carry(result, key, result._mapping.get(key), assigned, same=not memo)
@@ -178,11 +180,11 @@ def _note_built(monitor: Monitor, graph: Any, site: Site) -> None:
     # A subclass's own constructor is still running, and an accelerator would have to be waited for.
     if pyg_graphs.is_plainly_valid(store) or not type(graph).__module__.startswith(_PYG):
         return
-    if any(isinstance(v, Tensor) and monitor.flags.defers(v) for v in store._mapping.values()):
+    if any(isinstance(v, Tensor) and monitor.log.defers(v) for v in store._mapping.values()):
         return
     with monitor.checking():
         if flaw := next(pyg_graphs.range_flaws(graph), None):
-            pyg_suspects.add(monitor, store, flaw, site)
+            pyg_unfixed.hold(monitor, store, flaw.edges, site)
 
 
 def _note_loaded(monitor: Monitor, _: None, store: Any, state: Any) -> None:
@@ -243,7 +245,7 @@ def _check_whole(monitor: Monitor, graph: Any) -> None:
 def _check_transformed(
     monitor: Monitor, transform: Any, data: Any = None, *_: Any, **__: Any
 ) -> None:
-    """A transform of the program's own may be the one that mends the graph."""
+    """A transform of the program's own may be the one that fixes the graph."""
     kind = type(transform)
     is_pygs = kind.__module__.startswith(_PYG) and kind.__name__ not in BLIND_TRANSFORMS
     if is_pygs and pyg_graphs.is_graph(data):
@@ -276,5 +278,5 @@ def _check_pickled(monitor: Monitor, store: Any) -> None:
                 pyg_history.report(monitor, flaw)
 
 
-def _clear_suspicion(monitor: Monitor, graph: Any, *_: Any, **__: Any) -> None:
-    pyg_suspects.clear_all(graph)
+def _validated(monitor: Monitor, graph: Any, *_: Any, **__: Any) -> None:
+    pyg_unfixed.dismiss_all(graph)

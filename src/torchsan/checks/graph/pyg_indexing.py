@@ -1,7 +1,5 @@
 """Sees a graph's attributes being used as an index: in a layer, or in the program's own code."""
 
-from __future__ import annotations
-
 import dataclasses
 import threading
 from typing import Any
@@ -10,23 +8,21 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchsan._compat import dispatch
-from torchsan._compat.ops import op_info
 from torchsan.checks.graph import (
     ids,
     pyg_failures,
     pyg_graphs,
     pyg_history,
     pyg_shifts,
-    pyg_suspects,
+    pyg_unfixed,
 )
 from torchsan.checks.graph.pyg_graphs import Flaw, dense
 from torchsan.checks.graph.pyg_tables import Tables
 from torchsan.checks.graph.reporting import as_warning
-from torchsan.checks.index.ranges import InRange
-from torchsan.checks.precision.dtypes import INTEGERS
-from torchsan.core.fault import Fault
+from torchsan.core.events import PreconditionBroken, PreconditionChecked, ValueRead
 from torchsan.core.monitor import Monitor
-from torchsan.core.preconditions import Rule
+from torchsan.core.preconditions import IndexRule
+from torchsan.core.ranges import INTEGERS
 from torchsan.core.rules import Call
 
 LOOKUPS = ("embedding", "_embedding_bag", "nll_loss", "one_hot", "multi_margin")
@@ -41,9 +37,10 @@ class Indexing(threading.local):
         self._cause: Flaw | None = None
         """Why the index that was last seen is about to be refused."""
 
-    def used(self, call: Call, rule: Rule) -> None:
+    def used(self, event: PreconditionChecked) -> None:
+        call, rule = event
         self._cause = None
-        if not isinstance(rule, InRange) or (index := dense(rule.subject)) is None:
+        if not isinstance(rule, IndexRule) or (index := dense(rule.subject)) is None:
             return
         held = pyg_history.holder(index)
         if held is not None:
@@ -69,29 +66,31 @@ class Indexing(threading.local):
             elif flaw := pyg_graphs.crossing_flaw(graph, store):
                 pyg_history.report(self._monitor, flaw._replace(fault=as_warning(flaw.fault)))
 
-    def refused(self, fault: Fault, **how: Any) -> bool:
+    def refused(self, event: PreconditionBroken) -> bool:
         cause, self._cause = self._cause, None
-        flaw = cause or pyg_failures.behind_index(fault)
+        flaw = cause or pyg_failures.behind_index(event.fault)
         if flaw is not None:
             error = dataclasses.replace(flaw.fault, severity="error")
-            pyg_history.report(self._monitor, flaw._replace(fault=error), **how)
+            pyg_history.report(
+                self._monitor, flaw._replace(fault=error), plain=event.plain, raises=event.raises
+            )
         return flaw is not None
 
-    def leaves(self, tensor: Tensor, words: str) -> None:
-        values = dense(tensor)
-        if values is None or values.dtype not in INTEGERS or "saves" in words:
+    def leaves(self, event: ValueRead) -> None:
+        values = dense(event.tensor)
+        if values is None or values.dtype not in INTEGERS or event.to == "file":
             return
         held = pyg_history.holder(values)
         if held and (flaw := pyg_shifts.flaw_of(*held, values, None, False)):
             pyg_history.report(self._monitor, flaw._replace(fault=as_warning(flaw.fault)))
 
-    def _judge(self, call: Call, rule: InRange, store: Any, key: str, index: Tensor) -> None:
+    def _judge(self, call: Call, rule: IndexRule, store: Any, key: str, index: Tensor) -> None:
         judged = pyg_history.history(store).judged
         use = key, rule.bound, index.storage_offset(), dispatch.version(index)
         if use in judged:
             return
         judged.add(use)
-        op = op_info(call.op).name
+        op = call.info.name
         flaw = self._shift_flaw(call.args[0], op, rule.bound, store, key, index)
         flaw = flaw or self._id_flaw(store, key, rule, op)
         if flaw is None:
@@ -121,7 +120,7 @@ class Indexing(threading.local):
             return None
         return flaw._replace(fault=as_warning(flaw.fault))
 
-    def _id_flaw(self, store: Any, key: str, rule: InRange, op: str) -> Flaw | None:
+    def _id_flaw(self, store: Any, key: str, rule: IndexRule, op: str) -> Flaw | None:
         """What indexing lets pass: a negative id, or one of another graph in the batch."""
         graph, past = store._parent(), pyg_history.assignment((store, key))
         key = "src" if key == "dst" else key
@@ -131,7 +130,7 @@ class Indexing(threading.local):
         if as_batched and not pyg_history.is_changed((store, key)):
             # Batching has checked it, and has left the fault of ids that were left over for now.
             return Flaw(past.cause, subject=(store, key)) if past and past.cause else None
-        if self._monitor.flags.defers(rule.subject):
+        if self._monitor.log.defers(rule.subject):
             self._monitor.session.cannot_see(
                 "edges between the graphs of a batch on an accelerator"
             )
@@ -141,6 +140,6 @@ class Indexing(threading.local):
         if not ids.within(rule.subject, rule.bound):
             return None
         if op in READS and rule.bound != pyg_graphs.node_count(graph, store)[0]:
-            pyg_suspects.clear(store)  # The nodes are the rows of some other tensor.
+            pyg_unfixed.dismiss(store)  # The nodes are the rows of some other tensor.
         flaw = pyg_graphs.crossing_flaw(graph, store) if key == "edge_index" else None
         return flaw and flaw._replace(fault=as_warning(flaw.fault))

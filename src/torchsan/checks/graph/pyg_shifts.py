@@ -1,7 +1,5 @@
 """Judges what batching added to an attribute, once the attribute is used as an index."""
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from torch import Tensor
 from torchsan.checks.graph import pyg_history, shifts
 from torchsan.checks.graph.notes import Notes
 from torchsan.checks.graph.pyg_graphs import Flaw, dense, holds_ids, overrides
-from torchsan.checks.precision.dtypes import INTEGERS
+from torchsan.core.ranges import INTEGERS
 
 MOST_BATCHES = 8
 FEWEST_COMPARED = 4

@@ -4,8 +4,7 @@ A table stays as it is from batch to batch, and a batch's rows do not. So a wron
 on the number of rows alone waits for the next batch.
 """
 
-from __future__ import annotations
-
+import dataclasses
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -14,23 +13,21 @@ from torch import Tensor
 
 from torchsan.checks.graph import pyg_history, pyg_shifts
 from torchsan.checks.graph.pyg_graphs import Flaw, dense
-from torchsan.checks.graph.reporting import as_warning, report
-from torchsan.core.fault import Fault
+from torchsan.checks.graph.reporting import as_warning, draft
 from torchsan.core.monitor import Monitor
-from torchsan.core.sites import Site
+from torchsan.core.reporter import Draft
 
 MOST_TABLES = 1024
 
 
 class Doubt(NamedTuple):
-    fault: Fault
-    built: Site | None
-    used: Site
-    step: int
+    verdict: Draft | None
     store: weakref.ref[Any]
     indexed: weakref.ref[Any]
     """The storage of the tensor that may be a table."""
-    is_per_node: bool
+
+    def draft(self) -> Draft | None:
+        return self.verdict
 
 
 class Tables:
@@ -38,7 +35,7 @@ class Tables:
         self._monitor = monitor
         self._known: set[tuple[str, int]] = set()
         """Each attribute that has indexed a table, with that table's rows."""
-        self._doubts: dict[tuple[str, int], Doubt] = {}
+        self._reporter = monitor.reporter
         self._wrong: set[str] = set()
         """The attributes that are known to index the rows of their batch."""
 
@@ -53,11 +50,9 @@ class Tables:
         if dense(indexed) is not indexed:
             return False
         used, storage = self._monitor.sites.live(), indexed.untyped_storage()
-        earlier = [
-            doubt
-            for (name, _), doubt in self._doubts.items()
-            if name == key and doubt.store() is not store
-        ]
+        held: dict[Any, Doubt] = self._reporter.all_held(Doubt)
+        doubts = {use: doubt for use, doubt in held.items() if use[1] == key}
+        earlier = [doubt for doubt in doubts.values() if doubt.store() is not store]
         buffers = (buffer for module in used.modules for buffer in module.buffers(recurse=False))
         if any(doubt.indexed() is storage for doubt in earlier) or _holds(buffers, storage):
             self._add(key, rows)
@@ -65,28 +60,21 @@ class Tables:
         is_batchs = indexed.requires_grad or _holds(store._mapping.values(), storage)
         if is_batchs or earlier or key in self._wrong:
             self._wrong.add(key)
-            self._doubts = {use: doubt for use, doubt in self._doubts.items() if use[0] != key}
+            for use in doubts:
+                self._reporter.dismiss(use)
             return False
-        built = pyg_history.blamed(flaw)
-        self._doubts[key, rows] = Doubt(
-            as_warning(flaw.fault),
-            built.site if built else None,
-            used,
-            self._monitor.session.step,
-            weakref.ref(store),
-            weakref.ref(storage),
-            pyg_shifts.is_per_node(store, key),
-        )
+        built, monitor = pyg_history.blamed(flaw), self._monitor
+        verdict = None
+        # If there is no second batch, one number for each node is most likely the node's kind.
+        if not pyg_shifts.is_per_node(store, key):
+            verdict = draft(monitor, as_warning(flaw.fault), None, built and built.site, used)
+        verdict = verdict and dataclasses.replace(verdict, step=monitor.session.step)
+        doubt = Doubt(verdict, weakref.ref(store), weakref.ref(storage))
+        self._reporter.hold((Doubt, key, rows), doubt, "end")
         return True
 
-    def report_undecided(self) -> None:
-        """There was no second batch. One number for each node is most likely the node's kind."""
-        for doubt in self._doubts.values():
-            if not doubt.is_per_node:
-                report(self._monitor, doubt.fault, None, doubt.built, doubt.used, step=doubt.step)
-
     def _add(self, key: str, rows: int) -> None:
-        self._doubts.pop((key, rows), None)
+        self._reporter.dismiss((Doubt, key, rows))
         if len(self._known) < MOST_TABLES:
             self._known.add((key, rows))
 

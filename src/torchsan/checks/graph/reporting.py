@@ -1,7 +1,5 @@
 """Reports a graph's fault at the line that built the graph, which may be long before its use."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +11,7 @@ from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.origins import Origin
+from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Remark
 
@@ -28,12 +27,26 @@ def report(
     used: Site | None = None,
     *,
     changed: bool = False,
-    **how: Any,
+    plain: Exception | None = None,
+    raises: bool | None = None,
+    **known: Any,
 ) -> None:
+    if found := draft(monitor, fault, edges, built, used, changed):
+        monitor.reporter.send(dataclasses.replace(found, **known), plain=plain, raises=raises)
+
+
+def draft(
+    monitor: Monitor,
+    fault: Fault,
+    edges: GraphEvidence | None,
+    built: Site | None,
+    used: Site | None,
+    changed: bool = False,
+) -> Draft | None:
     """With `changed`, the ids were written in place since `built`: that write is to blame."""
     used = used or monitor.sites.live()
-    if monitor.ignores(fault.code, used):
-        return
+    if monitor.reporter.ignores(fault.code, used):
+        return None
     origin = _origin(monitor, fault, edges)
     site, remarks = built or used, list(fault.remarks)
     if changed and origin is not None:
@@ -41,12 +54,12 @@ def report(
         site = origin.site
     elif changed:
         remarks.append(Remark("note", "the ids were changed in place after this line"))
-    if used.location is not None and _line(used) != _line(site):
+    if used.location is not None and used.line != site.line:
         remarks.append(Remark("used", "the graph was used at", used.location))
-    if origin is not None and _line(origin.site) == _line(site):
+    if origin is not None and origin.site.line == site.line:
         origin = None
     fault = dataclasses.replace(fault, remarks=tuple(remarks))
-    monitor.report(fault, site, origin=origin, evidence=edges, **how)
+    return Draft(fault, site, origin=origin, evidence=edges)
 
 
 def as_warning(fault: Fault) -> Fault:
@@ -57,10 +70,6 @@ def _origin(monitor: Monitor, fault: Fault, edges: GraphEvidence | None) -> Orig
     if edges is None or "end" not in fault.details:
         return None
     return monitor.origins.of(getattr(edges, fault.details["end"]), fault.details["value"])
-
-
-def _line(site: Site) -> tuple[str, int] | None:
-    return (site.location.file, site.location.line) if site.location else None
 
 
 def before(check: Callable[..., None]) -> Callable[[Function], Function]:

@@ -1,7 +1,5 @@
 """What batching added to an attribute, judged by the tensor that the attribute then indexes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -3,8 +3,6 @@
 Only the public constructors are checked. Kernels use private ones, and may fill in indices later.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +14,9 @@ from torchsan._compat import sparse
 from torchsan.checks.graph import ids, pointers
 from torchsan.checks.graph.causes import Stray, likely_cause
 from torchsan.checks.graph.evidence import GraphEvidence
-from torchsan.checks.precision.dtypes import INTEGERS
 from torchsan.core.fault import Fault
 from torchsan.core.preconditions import Rule, precondition
+from torchsan.core.ranges import INTEGERS
 from torchsan.findings.words import counted
 
 aten = torch.ops.aten

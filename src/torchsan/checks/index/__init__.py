@@ -5,5 +5,10 @@ words. So do values that the kernel never reads.
 """
 
 from torchsan.checks.index import asserts, embeddings, indexing, losses, sampling, sizes
+from torchsan.core.monitor import Monitor
 
-__all__ = ["asserts", "embeddings", "indexing", "losses", "sampling", "sizes"]
+__all__ = ["asserts", "embeddings", "indexing", "install", "losses", "sampling", "sizes"]
+
+
+def install(monitor: Monitor) -> None:
+    """Importing the modules above has filed the preconditions, and there is nothing else."""

@@ -1,7 +1,5 @@
 """Assertions that a program or a library leaves to the device."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

@@ -1,10 +1,8 @@
-"""From an integer that is out of range to its likely cause, and the edit that mends it.
+"""From an integer that is out of range to its likely cause, and the edit that fixes it.
 
 A cause gives a hint if the numbers and the context show it, else None. Each kind of op has a list
 of causes, the most telling first; its last one always answers.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

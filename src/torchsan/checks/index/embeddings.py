@@ -1,7 +1,5 @@
 """Lookups in `nn.Embedding` and `nn.EmbeddingBag`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Why an index or a token id is out of range."""
 
-from __future__ import annotations
-
 import re
 
 from torchsan.checks.index.causes import (
@@ -91,7 +89,7 @@ def position_table(found: Overrun, context: Context) -> str | None:
     skipped = getattr(context.module, "offset", 0 if padding is None else padding + 1)
     skipped = skipped if isinstance(skipped, int) else 0
     limit, length = found.bound - skipped, found.high + 1 - skipped
-    mend = (
+    fix = (
         f"truncate or split it, `tokenizer(text, truncation=True, max_length={limit})`; "
         "generated tokens count too"
         if is_transformers(context)
@@ -99,7 +97,7 @@ def position_table(found: Overrun, context: Context) -> str | None:
     )
     return (
         f"if this is the position table, a sequence of {length} is longer than the {limit} "
-        f"positions that it holds: {mend}"
+        f"positions that it holds: {fix}"
     )
 
 

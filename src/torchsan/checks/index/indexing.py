@@ -1,7 +1,5 @@
 """Ops that read or write a tensor at given indices."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Why a class label is out of range."""
 
-from __future__ import annotations
-
 from torchsan.checks.index.causes import (
     Overrun,
     cast_from_nonfinite,

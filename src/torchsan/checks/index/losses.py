@@ -1,7 +1,5 @@
 """Class labels: the targets of losses, and `one_hot`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 

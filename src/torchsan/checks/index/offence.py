@@ -9,20 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan._compat.tensors import unexpanded
 from torchsan.core.preconditions import Rule
 from torchsan.findings.words import dtype_name
 
 INDEX_DTYPES = frozenset({torch.int64, torch.int32})
 FLOAT_DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 ROWS_LISTED = 20
-
-
-def unexpanded(tensor: Tensor) -> Tensor:
-    """A view without the repeats that `expand` made. Message passing widens its index that way."""
-    strides = tensor.stride()
-    if 0 not in strides:
-        return tensor
-    return tensor[tuple(slice(None if stride else 1) for stride in strides)]
 
 
 def extremes(tensor: Tensor) -> tuple[Any, Any]:

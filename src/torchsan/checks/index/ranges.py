@@ -1,7 +1,5 @@
 """The rule that most kernels share: integers that must lie below a bound."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from torch import Tensor
 from torchsan.checks.index.causes import Cause, Overrun, likely_cause
 from torchsan.checks.index.offence import EachElement, Offence, counts_up, extremes
 from torchsan.core.fault import Fault
+from torchsan.core.preconditions import IndexRule
 from torchsan.findings.words import counted
 
 
@@ -31,7 +30,7 @@ class Use:
 
 
 @dataclass
-class InRange(EachElement):
+class InRange(EachElement, IndexRule):
     bound: int
     use: Use
     shape: Sequence[int] = ()

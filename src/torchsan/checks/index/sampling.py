@@ -1,7 +1,5 @@
 """Floats that a kernel reads as probabilities, weights, rates or standard deviations."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Counts, lengths, offsets and masks, which must agree with the size of what they divide up."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,8 +8,9 @@ from itertools import zip_longest
 import torch
 from torch import Tensor
 
+from torchsan._compat.tensors import unexpanded
 from torchsan.checks.index.causes import CAST_FROM_NONFINITE, NONFINITE_CAST_HINT
-from torchsan.checks.index.offence import INDEX_DTYPES, EachElement, Offence, unexpanded
+from torchsan.checks.index.offence import INDEX_DTYPES, EachElement, Offence
 from torchsan.core.fault import Fault
 from torchsan.core.preconditions import Rule, precondition
 from torchsan.findings.words import counted, dtype_name

@@ -4,8 +4,6 @@ Their kernels run above autograd, so the casts of a repair are recorded, and the
 runs in the wider dtype too.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -76,7 +74,7 @@ def _catching(op: Any) -> Callable[[Kernel], Kernel]:
                 return kernel(keys, *args, **kwargs)
             except Exception as error:
                 with monitor.session.contained():
-                    result = failures.handle(monitor, Call(op, args, kwargs), error)
+                    result = failures.handle(monitor, Call(op_info(op), args, kwargs), error)
                     if result is not NotImplemented:
                         return result
                 raise

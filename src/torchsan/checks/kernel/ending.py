@@ -1,7 +1,5 @@
 """A missing kernel that ended the program unseen: all that is left is the exception."""
 
-from __future__ import annotations
-
 import ast
 import re
 import traceback
@@ -43,7 +41,7 @@ def explain(monitor: Monitor, error: Exception) -> None:
     site = Site.of_traceback(trace)
     place = site.stack[-1]
     # The program may raise an error of its own with the same words.
-    if not place.library and (place.source or "").lstrip().startswith("raise "):
+    if not place.library and site.is_raise:
         return
     in_backward = any(autograd.is_engine_entry(frame.f_code) for frame in frames)
     expression = (place.source or "")[place.column : place.end_column]
@@ -51,7 +49,7 @@ def explain(monitor: Monitor, error: Exception) -> None:
     # A call in torch's own code may go on for several lines, and has the name of its function.
     wrapper = place.function if frames[-1].f_globals.get("__name__") in _WRAPPERS else None
     gap = locate(refusal, wrapper or _function_of(expression), tensors)
-    monitor.report(
+    monitor.reporter.report(
         faults.missing(gap, (), [_FORWARD_UNKNOWN] * in_backward),
         site,
         phase="backward" if in_backward else "forward",

@@ -1,7 +1,5 @@
 """An op raised: if its kernel is missing, say so, or compute it by another route."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading
@@ -11,7 +9,6 @@ from typing import Any
 import torch
 
 from torchsan._compat import dispatch
-from torchsan._compat.ops import op_info
 from torchsan.checks.kernel import faults, refusals, routes
 from torchsan.checks.kernel.gap import Gap, locate, working_dtypes
 from torchsan.checks.kernel.task import NoRoute, Task
@@ -52,14 +49,14 @@ def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
         except NoRoute as reason:
             remarks.append(Remark("not repaired", str(reason)))
         else:
-            monitor.report(faults.repaired(gap, repair), site, op=call.op)
+            monitor.reporter.report(faults.repaired(gap, repair), site, op=call.op)
             return repair.result
     key = (str(call.op), gap)
     if key not in _working:
         with monitor.checking():
             _working[key] = working_dtypes(task, gap)
     fault = faults.missing(gap, _working.get(key, ()), remarks)
-    monitor.report(fault, site, op=call.op, plain=error, evidence=call)
+    monitor.reporter.report(fault, site, op=call.op, plain=error, evidence=call)
     return NotImplemented
 
 
@@ -75,11 +72,11 @@ def _with_index_checks(monitor: Monitor) -> Iterator[None]:
 
 
 def _task(call: Call) -> Task:
-    info = op_info(call.op)
+    info = call.info
     return Task(
         op=call.op,
         name=info.name,
-        arguments=info.bind(call.args, call.kwargs),
+        arguments=call.bound,
         written=info.written,
         outs=info.outs,
         numbers=_number_parameters(call.op),

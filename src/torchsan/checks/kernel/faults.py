@@ -1,7 +1,5 @@
 """What is said of a missing kernel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

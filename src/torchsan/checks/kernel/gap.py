@@ -1,7 +1,5 @@
 """Which kernel is missing, and which ones exist."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Integer and bool ops without a kernel. No value passes through a float that cannot hold it."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Exact ways round a missing kernel: a wider dtype, a dense copy, or the CPU."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +14,7 @@ from torchsan.findings import SanitizerError
 from torchsan.findings.words import dtype_name
 
 MOST_DENSE_VALUES = 1 << 27
-_MOST_DETOURS = 3
+_DEEPEST = 3
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2, torch.float8_e5m2fnuz)
 _WITHOUT_INF = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
@@ -44,16 +42,16 @@ class Repair:
 Route = Callable[[Task, Gap, int], Repair]
 
 
-def repair(task: Task, gap: Gap, detours: int = 0) -> Repair:
+def repair(task: Task, gap: Gap, depth: int = 0) -> Repair:
     """Compute `task` by the first route that works, or raise NoRoute and write nothing."""
     if task.op.is_view:
         raise NoRoute("the result is a view, and a converted copy would not share its memory")
     if task.is_foreach and len({each.dtype for each in task.targets()}) > 1:
         raise NoRoute("the op has already changed some of its tensors")
     reasons = []
-    for route in _routes(gap) if detours < _MOST_DETOURS else ():
+    for route in _routes(gap) if depth < _DEEPEST else ():
         try:
-            return route(task, gap, detours + 1)
+            return route(task, gap, depth + 1)
         except NoRoute as reason:
             reasons.append(str(reason))
         except SanitizerError:
@@ -82,22 +80,22 @@ def _routes(gap: Gap) -> list[Route]:
     if gap.dtype in NARROW_FLOATS:
         return [_in_float32, *elsewhere]
     if gap.dtype in INTEGERS:
-        # The CPU's own kernel comes before any detour through floats.
+        # The CPU's own kernel comes before any route through floats.
         return elsewhere[::-1] if gap.device != "cpu" else [_as_integers, *elsewhere]
     return elsewhere
 
 
-def _attempt(task: Task, detours: int) -> Any:
+def _attempt(task: Task, depth: int) -> Any:
     """Run a converted call, whose kernel may be missing in its turn."""
     try:
         return task.run()
     except Exception as error:
         if (refusal := refusals.read(error)) is None:
             raise
-    return repair(task, locate(refusal, task.name, task.tensors()), detours).result
+    return repair(task, locate(refusal, task.name, task.tensors()), depth).result
 
 
-def _as_integers(task: Task, gap: Gap, detours: int) -> Repair:
+def _as_integers(task: Task, gap: Gap, depth: int) -> Repair:
     assert gap.dtype is not None
     _require_portable(task)
     result, carrier = integers.compute(task, gap.dtype)
@@ -113,7 +111,7 @@ def _require_portable(task: Task) -> None:
         raise NoRoute(_TIED_TO_THEIR_DTYPE[task.name])
 
 
-def _in_float32(task: Task, gap: Gap, detours: int) -> Repair:
+def _in_float32(task: Task, gap: Gap, depth: int) -> Repair:
     assert gap.dtype is not None
     _require_portable(task)
     if task.name in _UNIFORM:
@@ -177,7 +175,7 @@ def common_dtype(first: torch.dtype | None, second: torch.dtype | None) -> torch
     return wide[0] if wide else floats[0] if len(floats) == 1 else torch.float32
 
 
-def _in_common_dtype(task: Task, gap: Gap, detours: int) -> Repair:
+def _in_common_dtype(task: Task, gap: Gap, depth: int) -> Repair:
     common = common_dtype(gap.dtype, gap.other)
     if common is None or gap.dtype is None or gap.other is None:
         raise NoRoute(f"no dtype holds both {dtype_name(gap.dtype)} and {dtype_name(gap.other)}")
@@ -191,11 +189,11 @@ def _in_common_dtype(task: Task, gap: Gap, detours: int) -> Repair:
                 _require_range(result.float(), target.dtype)
         return result
 
-    result = finish(task, sent, _attempt(sent, detours), bring)
+    result = finish(task, sent, _attempt(sent, depth), bring)
     return Repair(result, f"in {dtype_name(common)}", common)
 
 
-def _with_long_indices(task: Task, gap: Gap, detours: int) -> Repair:
+def _with_long_indices(task: Task, gap: Gap, depth: int) -> Repair:
     if gap.dtype not in INTEGERS[1:]:
         raise NoRoute(f"{dtype_name(gap.dtype)} values are not positions or class numbers")
 
@@ -206,10 +204,10 @@ def _with_long_indices(task: Task, gap: Gap, detours: int) -> Repair:
             raise NoRoute("an index is 2**63 or more")
         return leaf.long()
 
-    return Repair(_attempt(task.mapped(send), detours), "with int64 indices", torch.int64)
+    return Repair(_attempt(task.mapped(send), depth), "with int64 indices", torch.int64)
 
 
-def _dense(task: Task, gap: Gap, detours: int) -> Repair:
+def _dense(task: Task, gap: Gap, depth: int) -> Repair:
     if "softmax" in task.name:
         raise NoRoute("the entries that are left out could count as 0, or as -inf")
     if any(map(layout_of, task.targets())):
@@ -225,10 +223,10 @@ def _dense(task: Task, gap: Gap, detours: int) -> Repair:
             )
         return leaf.to_dense()
 
-    return Repair(_attempt(task.mapped(send), detours), "on a dense copy")
+    return Repair(_attempt(task.mapped(send), depth), "on a dense copy")
 
 
-def _on_cpu(task: Task, gap: Gap, detours: int) -> Repair:
+def _on_cpu(task: Task, gap: Gap, depth: int) -> Repair:
     places = [getattr(leaf, "device", leaf) for _, leaf in task.leaves()]
     device = next(each for each in places if isinstance(each, torch.device) and each.type != "cpu")
 
@@ -238,5 +236,5 @@ def _on_cpu(task: Task, gap: Gap, detours: int) -> Repair:
         return leaf.cpu() if isinstance(leaf, Tensor) else leaf
 
     sent = task.mapped(send)
-    result = finish(task, sent, _attempt(sent, detours), lambda _, each: each.to(device))
+    result = finish(task, sent, _attempt(sent, depth), lambda _, each: each.to(device))
     return Repair(result, "on the CPU")

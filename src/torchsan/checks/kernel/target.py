@@ -1,7 +1,5 @@
 """The kernels that the CPU has and CUDA lacks, from the generated table `cuda.json`."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Mapping, Sequence

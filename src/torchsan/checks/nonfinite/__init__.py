@@ -1,1 +1,19 @@
-"""Family `nonfinite`: from the operands of the op that bore a NaN or Inf to its cause in words."""
+"""Family `nonfinite`: follows each NaN and Inf from its source, and reports it where it does damage."""
+
+from torchsan.checks.nonfinite.damage import Verdicts
+from torchsan.checks.nonfinite.reads import Reads
+from torchsan.checks.nonfinite.refusals import Refusals
+from torchsan.checks.nonfinite.scanning import Scanner
+from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.checks.nonfinite.updates import Updates
+from torchsan.checks.nonfinite.writes import Writes
+from torchsan.core.monitor import Monitor
+
+
+def install(monitor: Monitor) -> None:
+    tracker = monitor.provide(Tracker(monitor))
+    verdicts = monitor.provide(Verdicts(monitor, tracker))
+    reads = monitor.provide(Reads(monitor, tracker, verdicts))
+    Scanner(monitor, tracker, Writes(monitor, tracker, verdicts))
+    monitor.provide(Updates(monitor, tracker, verdicts))
+    Refusals(monitor, tracker, verdicts, reads)

@@ -1,7 +1,5 @@
 """Why an op gave NaN or Inf: the most exact cause that fits."""
 
-from __future__ import annotations
-
 from torchsan.checks.nonfinite import derivatives, domains, reductions  # noqa: F401 (they fill the table)
 from torchsan.checks.nonfinite.evidence import Evidence
 from torchsan.checks.nonfinite.infinities import infinite_arithmetic, overflow
@@ -24,7 +22,7 @@ def explain(evidence: Evidence) -> Fault:
         or overflow(evidence)
         or Fault(
             "nonfinite-result",
-            f"`{evidence.op}` gave {evidence.bore} from finite operands",
+            f"`{evidence.op}` gave {evidence.produced} from finite operands",
             f"look at the operands above: `{evidence.op}` is not defined for them, or an "
             f"intermediate result is too large for {evidence.result.dtype}",
         )

@@ -1,7 +1,5 @@
 """Ops whose value is finite where their derivative is not."""
 
-from __future__ import annotations
-
 from torchsan.checks.nonfinite.evidence import Evidence
 from torchsan.core.fault import Fault
 
@@ -84,6 +82,6 @@ def explain(evidence: Evidence) -> Fault | None:
     name = op if " " in op else f"`{op}`"
     return Fault(
         "infinite-gradient",
-        f"the gradient of {name} is {evidence.bore}: it has no finite derivative {where}",
+        f"the gradient of {name} is {evidence.produced}: it has no finite derivative {where}",
         hint,
     )

@@ -1,7 +1,5 @@
 """Ops that got a value which they are not defined for."""
 
-from __future__ import annotations
-
 import math
 
 from torchsan.checks.nonfinite.evidence import NAN, Evidence
@@ -17,12 +15,12 @@ def _logarithm(e: Evidence) -> Fault | None:
     edge, x = -(e.op == "log1p"), e[0].least
     if e.met_inf and x != -math.inf:
         return None
-    if e.bore == NAN:
+    if e.produced == NAN:
         return outside(
             e,
             x,
             f"values above {edge}",
-            "if it is data, mend or drop those samples; if the model computes it, make it positive "
+            "if it is data, fix or drop those samples; if the model computes it, make it positive "
             "with `F.softplus` or `exp`; if it is below only by rounding, use `x.clamp(min=1e-8)`",
         )
     return Fault(
@@ -36,7 +34,7 @@ def _logarithm(e: Evidence) -> Fault | None:
 
 @cause("xlogy special_xlog1py")
 def _weighted_logarithm(e: Evidence) -> Fault | None:
-    if e.bore == NAN:
+    if e.produced == NAN:
         return outside(
             e,
             e[1].least,
@@ -46,7 +44,7 @@ def _weighted_logarithm(e: Evidence) -> Fault | None:
         )
     return Fault(
         "log-of-zero",
-        f"`{e.op}` takes the log of 0 with a weight that is not 0, which is {e.bore}",
+        f"`{e.op}` takes the log of 0 with a weight that is not 0, which is {e.produced}",
         "an outcome with probability 0 did occur: work from logits, or keep probabilities above 0 "
         "with `p.clamp(min=1e-8)`",
     )
@@ -54,12 +52,12 @@ def _weighted_logarithm(e: Evidence) -> Fault | None:
 
 def outside(e: Evidence, value: float, domain: str, hint: str) -> Fault:
     shown = "its operand" if math.isnan(value) else f"{value:.9g}"
-    return Fault("outside-domain", f"`{e.op}` of {shown} is {e.bore}: it takes {domain}", hint)
+    return Fault("outside-domain", f"`{e.op}` of {shown} is {e.produced}: it takes {domain}", hint)
 
 
 @cause("sqrt rsqrt")
 def _root(e: Evidence) -> Fault | None:
-    if e.bore != NAN:
+    if e.produced != NAN:
         return by_zero(e, "`rsqrt` of 0 is inf") if e.op == "rsqrt" else None
     if e.phase == "optimizer":
         return outside(e, e[0].least, "values from 0 up", OPTIMIZER_STATE)
@@ -122,7 +120,7 @@ def _gamma(e: Evidence) -> Fault | None:
 @cause("pow")
 def _power(e: Evidence) -> Fault | None:
     base, exponent = e["self"], e["exponent"]
-    if e.bore == NAN and not e.met_inf:
+    if e.produced == NAN and not e.met_inf:
         power = "" if exponent.value is None else f" {number(exponent.value)}"
         return Fault(
             "outside-domain",
@@ -148,7 +146,9 @@ def by_zero(e: Evidence, message: str) -> Fault:
 
 @cause("_fused_adam _fused_adamw _fused_adagrad")
 def _fused_step(e: Evidence) -> Fault | None:
-    return by_zero(e, f"with `eps=0`, the step is {e.bore}") if e.options.get("eps") == 0 else None
+    return (
+        by_zero(e, f"with `eps=0`, the step is {e.produced}") if e.options.get("eps") == 0 else None
+    )
 
 
 @cause("div floor_divide remainder fmod reciprocal addcdiv")
@@ -159,9 +159,9 @@ def _division(e: Evidence) -> Fault | None:
     if not bottom.may_be_zero or (e.met_inf and bottom.value != 0):
         return None
     # `x` in `x / tensor` is multiplied in after the reciprocal.
-    dividend = None if top is None else 0 if e.bore == NAN and e.op == "div" else top.value
+    dividend = None if top is None else 0 if e.produced == NAN and e.op == "div" else top.value
     return by_zero(
-        e, f"{'a value' if dividend is None else number(dividend)} divided by 0 is {e.bore}"
+        e, f"{'a value' if dividend is None else number(dividend)} divided by 0 is {e.produced}"
     )
 
 
@@ -175,7 +175,7 @@ def _linear_algebra(e: Evidence) -> Fault | None:
         if e.met_inf
         else Fault(
             "outside-domain",
-            f"`{e.op.strip('_').removesuffix('_ex')}` gave {e.bore}: the matrix is singular",
+            f"`{e.op.strip('_').removesuffix('_ex')}` gave {e.produced}: the matrix is singular",
             "if it is a covariance, add to its diagonal: `m + 1e-6 * torch.eye(len(m))`",
         )
     )

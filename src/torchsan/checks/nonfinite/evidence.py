@@ -1,6 +1,4 @@
-"""What is kept of the op that bore a NaN or Inf: numbers only, never a tensor."""
-
-from __future__ import annotations
+"""What is kept of the op that produced a NaN or Inf: numbers only, never a tensor."""
 
 import math
 from collections.abc import Mapping
@@ -91,7 +89,7 @@ class Evidence:
         return next((operand for operand in self.operands if operand.name == name), MISSING)
 
     @property
-    def bore(self) -> str:
+    def produced(self) -> str:
         """`nan`, `inf` or `-inf`."""
         return str(self.result.value) if self.result.value is not None else min(self.result.holds)
 

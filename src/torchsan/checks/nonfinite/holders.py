@@ -1,19 +1,16 @@
 """Names the parameters, buffers and gradients that a NaN or Inf has got into."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from torchsan._compat.modules import plain_path
-from torchsan.checks.nonfinite.source import Birth
+from torchsan.checks.nonfinite.traces import Source
+from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.core.sites import Sites
 from torchsan.findings import Remark
-
-if TYPE_CHECKING:
-    from torchsan.core.monitor import Monitor
 
 
 class Holder(NamedTuple):
@@ -21,13 +18,13 @@ class Holder(NamedTuple):
     name: str
 
 
-def of(birth: Birth, monitor: Monitor) -> list[Holder]:
+def of(source: Source, sites: Sites, tracker: Tracker, with_gradients: bool) -> list[Holder]:
     """Parameters first, as they are the worst place for it."""
     found = []
-    for holder, tensor in _named_tensors(monitor):
-        cell = None if is_lazy(tensor) else monitor.trails.cell(tensor)
-        # A birth may have been copied, but not its evidence.
-        if cell and cell.trail and cell.trail.birth.evidence is birth.evidence:
+    for holder, tensor in _named_tensors(sites, with_gradients):
+        trace = None if is_lazy(tensor) else tracker.known(tensor)
+        # A source may have been copied, but not its evidence.
+        if trace and trace.source.evidence is source.evidence:
             found.append(holder)
     return list(dict.fromkeys(found))
 
@@ -38,12 +35,12 @@ def remark(holders: list[Holder]) -> Remark:
     return Remark("it is in", f"the {kind} `{plain_path(name)}`{more}")
 
 
-def _named_tensors(monitor: Monitor) -> Iterator[tuple[Holder, Tensor]]:
-    models = monitor.sites.models()
+def _named_tensors(sites: Sites, with_gradients: bool) -> Iterator[tuple[Holder, Tensor]]:
+    models = sites.models()
     parameters = [each for model in models for each in model.named_parameters()]
     yield from ((Holder("parameter", name), tensor) for name, tensor in parameters)
     for model in models:
         yield from ((Holder("buffer", name), tensor) for name, tensor in model.named_buffers())
-    for name, tensor in parameters:
+    for name, tensor in parameters if with_gradients else ():
         if tensor.is_leaf and tensor.grad is not None:
             yield Holder("gradient of", name), tensor.grad

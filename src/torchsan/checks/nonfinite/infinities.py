@@ -1,7 +1,5 @@
 """The causes that any op can have: it overflowed, or it computed with an Inf."""
 
-from __future__ import annotations
-
 import math
 
 import torch
@@ -12,7 +10,7 @@ from torchsan.findings.words import number
 
 
 def infinite_arithmetic(e: Evidence) -> Fault | None:
-    if e.bore != NAN or not e.met_inf:
+    if e.produced != NAN or not e.met_inf:
         return None
     forms = {
         "mul": "0 * inf",
@@ -39,7 +37,7 @@ def overflow(e: Evidence, margin: float = 0.25) -> Fault | None:
     biggest = max(
         (each.largest for each in e.operands if math.isfinite(each.largest)), key=abs, default=0
     )
-    if e.bore == NAN and abs(biggest) < limit**margin:
+    if e.produced == NAN and abs(biggest) < limit**margin:
         return None
     if e.op in _EXPONENTIALS:
         hint = (

@@ -1,23 +1,17 @@
-"""Tells a trail as a fault: the cause, the culprit's operands, and the way to the damage."""
-
-from __future__ import annotations
+"""Words a trace as a fault: the cause, the culprit's operands, and the way to the damage."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torchsan.checks.nonfinite import holders, other_causes
 from torchsan.checks.nonfinite.evidence import Evidence, Operand
-from torchsan.checks.nonfinite.source import Hop, Trail
+from torchsan.checks.nonfinite.traces import Damage, Hop, Trace
 from torchsan.core.fault import Fault
 from torchsan.core.origins import Origin
 from torchsan.findings import Remark
 from torchsan.render.terminal import where
-
-if TYPE_CHECKING:
-    from torchsan.checks.nonfinite.held import Harm
-    from torchsan.core.monitor import Monitor
 
 SHOWN_HOPS = 5
 SHOWN_OPERANDS = 5
@@ -37,27 +31,27 @@ _GROWING = (
 )
 
 
-def tell(harm: Harm, monitor: Monitor) -> tuple[Fault, Hop, Origin | None]:
+def tell(
+    damage: Damage, history: Sequence[Mapping[str, Any]], held_in: list[holders.Holder]
+) -> tuple[Fault, Hop, Origin | None]:
     """The fault, the op to blame, and where the deliberate Inf that it met was made."""
-    trail, damage = harm.trail, harm.words
-    birth, evidence = trail.birth, trail.birth.evidence
-    fault, culprit, parent = birth.cause, birth.hop, birth.parent
-    history = list(monitor.session.history or monitor.losses_before_any_update)
-    held_in = holders.of(birth, monitor)
-    if not trail.is_accident and birth.kind == "constant":
+    trace = damage.trace
+    source, evidence = trace.source, trace.source.evidence
+    fault, culprit, parent = source.cause, source.hop, source.parent
+    if not trace.is_unintended and source.kind == "constant":
         fault, culprit, parent = (
-            other_causes.mask_reaches_loss(trail.hops[-1].holds),
-            _entry_into_loss(trail),
-            birth,
+            other_causes.mask_reaches_loss(trace.hops[-1].holds),
+            _entry_into_loss(trace),
+            source,
         )
-    elif birth.kind == "constant" and culprit.phase == "optimizer":
+    elif source.kind == "constant" and culprit.phase == "optimizer":
         fault = other_causes.in_settings(culprit.holds)
     elif fault.code in _GROWING:
         fault = other_causes.diverged(history, fault) or fault
     remarks = []
-    if held_in and trail.is_accident:
-        fault = other_causes.in_model(fault, held_in[0].kind, came_in=birth.kind == "input")
-    operands = _by_role(evidence) if birth.kind == "accident" and birth.fault is None else []
+    if held_in and trace.is_unintended:
+        fault = other_causes.in_model(fault, held_in[0].kind, came_in=source.kind == "input")
+    operands = _by_role(evidence) if source.kind == "produced" and source.fault is None else []
     if operands:
         remarks.append(_operands(evidence, operands))
     if parent is not None and parent.kind == "presumed":
@@ -66,28 +60,28 @@ def tell(harm: Harm, monitor: Monitor) -> tuple[Fault, Hop, Origin | None]:
         remarks.append(
             Remark("origin", f"{parent.hop.holds} was written at", parent.hop.site.location)
         )
-    path = _path(trail)
+    path = _path(trace)
     if len(path) > 1:
         remarks.append(Remark("path", "\n".join(_shown(path[1:]))))
-    reaches = f"{trail.hops[-1].holds} reaches {damage}"
-    at = harm.site.location
+    reaches = f"{trace.hops[-1].holds} reaches {damage.words}"
+    at = damage.site.location
     remarks.append(Remark("damage", f"{reaches}, at" if at else reaches, at))
     if held_in:
         remarks.append(holders.remark(held_in))
     details = {
-        "value": float(birth.hop.holds),
+        "value": float(source.hop.holds),
         "dtype": evidence.result.dtype,
         "count": evidence.count,
         "position": evidence.position and list(evidence.position),
         "shape": list(evidence.result.shape or ()),
         "operands": [dataclasses.asdict(each) for each in operands],
         "path": [_stored(hop) for hop in path],
-        "damage": damage,
+        "damage": damage.words,
         **fault.details,
     }
     told = dataclasses.replace(
         fault,
-        label=fault.label or (_label(evidence) if culprit is birth.hop else ""),
+        label=fault.label or (_label(evidence) if culprit is source.hop else ""),
         details=details,
         remarks=(*fault.remarks, *remarks),
     )
@@ -107,10 +101,10 @@ def _operands(evidence: Evidence, operands: Sequence[Operand]) -> Remark:
     return Remark("operands", "\n".join(lines))
 
 
-def _entry_into_loss(trail: Trail) -> Hop:
+def _entry_into_loss(trace: Trace) -> Hop:
     """The first op that spreads a masked entry over a result that should be a number."""
-    spreading = (hop for hop in trail.hops if "loss" in hop.name or hop.name in _TOTALS)
-    return next(spreading, trail.hops[-1])
+    spreading = (hop for hop in trace.hops if "loss" in hop.name or hop.name in _TOTALS)
+    return next(spreading, trace.hops[-1])
 
 
 def _label(evidence: Evidence) -> str:
@@ -121,17 +115,17 @@ def _label(evidence: Evidence) -> str:
     verb = "is" if evidence.count == 1 else "are"
     first = "at" if evidence.count == 1 else "the first at"
     share = f"{evidence.count:,} of {size:,} {values}"
-    return f"{share} {verb} {evidence.bore}, {first} {list(evidence.position)}"
+    return f"{share} {verb} {evidence.produced}, {first} {list(evidence.position)}"
 
 
-def _path(trail: Trail) -> list[Hop]:
+def _path(trace: Trace) -> list[Hop]:
     """One hop for each line and each change in what is held."""
 
     def key(hop: Hop) -> object:
         place = hop.site.location
         return place and (place.file, place.line), hop.phase == "backward", hop.holds
 
-    hops = trail.hops
+    hops = trace.hops
     return [hop for n, hop in enumerate(hops) if n == 0 or key(hop) != key(hops[n - 1])]
 
 

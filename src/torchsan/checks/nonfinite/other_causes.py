@@ -1,7 +1,5 @@
 """Non-finite values that no op computed, and runs that grew until one did."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence

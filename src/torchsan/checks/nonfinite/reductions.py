@@ -1,7 +1,5 @@
 """Softmaxes, means and losses that had nothing to work on."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 
@@ -13,7 +11,7 @@ from torchsan.core.fault import Fault
 
 @cause("_softmax _log_softmax _masked_softmax _safe_softmax")
 def _softmax(e: Evidence) -> Fault | None:
-    if e.bore == NAN and (e[0].holds == {NEG_INF} or e.op == "_masked_softmax"):
+    if e.produced == NAN and (e[0].holds == {NEG_INF} or e.op == "_masked_softmax"):
         fault = _fully_masked("a softmax row is all -inf, so its weights are 0/0")
         choices = "if it picks tokens or actions, the filters together have banned them all"
         return dataclasses.replace(fault, hint=f"if this is attention, {fault.hint}; {choices}")
@@ -76,7 +74,7 @@ def _spread(e: Evidence) -> Fault | None:
 
 @cause("nll_loss_forward nll_loss2d_forward")
 def _class_loss(e: Evidence) -> Fault | None:
-    if e.bore != NAN or (e.met_inf and e["weight"].shape is not None):
+    if e.produced != NAN or (e.met_inf and e["weight"].shape is not None):
         return None
     ignored, target = e.options.get("ignore_index"), e["target"]
     if 0 in (target.shape or ()):

@@ -1,7 +1,5 @@
 """The table from an op to the function that knows why it gives NaN or Inf."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from torchsan.checks.nonfinite.evidence import Evidence

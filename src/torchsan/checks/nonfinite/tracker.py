@@ -1,247 +1,271 @@
-"""Follows each NaN and Inf from the op that bore it, on the storages that hold it."""
-
-from __future__ import annotations
+"""Follows each NaN and Inf from the op that produced it, on the storages that hold it."""
 
 import dataclasses
-import functools
 import math
 import re
-import weakref
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchsan._compat import autograd, dispatch
-from torchsan._compat.ops import ARRIVALS, OpInfo
-from torchsan._compat.tensors import covers_storage, tensors_in
+from torchsan._compat import dispatch
+from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import covers_storage
+from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.evidence import INF, NAN, NEG_INF, Evidence, Operand
-from torchsan.checks.nonfinite.propagation import Event, Input, trail_of
-from torchsan.checks.nonfinite.source import Birth, Cell, Hop, Kind, Trail, foremost
-from torchsan.core import batches, measuring
+from torchsan.checks.nonfinite.propagation import Event, Input, trace_of
+from torchsan.checks.nonfinite.traces import Hop, Kind, Source, Trace, foremost
+from torchsan.core import batches, ranges
+from torchsan.core.batches import Batch
 from torchsan.core.fault import Fault
+from torchsan.core.monitor import Monitor
+from torchsan.core.oplog import Entry, Logged, Slot
+from torchsan.core.rules import Call, Output
 from torchsan.core.sites import Site
 from torchsan.findings import Phase
-
-if TYPE_CHECKING:
-    from torchsan.core.monitor import Monitor
+from torchsan.findings.words import dtype_name
 
 LITERAL_SIZE = 16
 """A list of up to so many numbers with an Inf in it is taken for a constant, not for data."""
 
 _NUMBER_OPERANDS = frozenset(
-    [
-        "self",
-        "other",
-        "s",
-        "value",
-        "fill_value",
-        "exponent",
-        "scalar",
-        "min",
-        "max",
-        "alpha",
-        "weight",
-        "start",
-        "end",
-    ]
+    "self other s value fill_value exponent scalar min max alpha weight start end".split()  # noqa: SIM905
 )
 _OVERWRITERS = frozenset(["fill", "zero", "full_like", "new_full"])
 
 
-class Trails:
-    def __init__(self, mark: str, monitor: Monitor) -> None:
-        self.mark = mark
+class SourceFound(NamedTuple):
+    """An op has produced a NaN or Inf. A handler may give the source a better cause."""
+
+    source: Source
+    info: OpInfo
+    bound: dict[str, Any] | None
+    """The op's arguments by name; None if the op ran before the log was read."""
+
+
+class ScalarIsBad(NamedTuple):
+    """An unintended NaN or Inf has reached a single number, which the program may well test next."""
+
+
+class Tracker:
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self.born: list[Callable[[Birth, OpInfo, dict[str, Any] | None], None]] = []
-        """Called with each accident and the op's arguments by name; on an accelerator, with None."""
-        self.last_slogdet: Site | None = None
-        self.in_python: Trail | None = None
-        """The accident that the program last read, until the next update."""
-        self.any_born = False
+        self._log = monitor.log
+        self._slots = monitor.log.slots
+        self._last_slogdet: Site | None = None
+        self._has_found = False
+        self.in_python: Trace | None = None
+        """The unintended value that the program last read, until the next update."""
+        monitor.rules.after(["_linalg_slogdet"], self._note_slogdet)
 
-    def cell(self, tensor: Tensor) -> Cell | None:
-        values = dispatch.stored_values(tensor)
-        return None if values is None else getattr(values.untyped_storage(), self.mark, None)
+    @property
+    def may_have_traces(self) -> bool:
+        return self._has_found or self._slots.is_inherited
 
-    def of(self, tensor: Tensor) -> Trail | None:
-        """The trail of a NaN or Inf that `tensor` holds now. On an accelerator this syncs."""
-        cell = self.cell(tensor)
-        if cell is None:
+    def known(self, tensor: Tensor) -> Trace | None:
+        """The trace on the tensor's storage as of the last read, whatever this view holds."""
+        slot = self._slots.get(tensor)
+        return slot.fact if slot else None
+
+    def of(self, tensor: Tensor) -> Trace | None:
+        """The trace of a NaN or Inf that `tensor` holds now. On an accelerator this syncs."""
+        if (slot := self._slots.get(tensor)) is None:
             return None
-        self._monitor.flags.read()
-        return cell.trail if cell.trail and not measuring.is_finite(tensor) else None
+        self._log.read()
+        return slot.fact if slot.fact and not measuring.is_finite(tensor) else None
+
+    def if_traced(self, tensor: Tensor, then: Callable[[Trace, Site], None]) -> None:
+        """Call `then` if `tensor` holds a NaN or Inf now: at once, or when the log is read."""
+        slot, values = self._slots.get(tensor), dispatch.stored_values(tensor)
+        if slot is None or values is None:
+            return
+        site = self._monitor.sites.here()
+
+        def judge(low: float, high: float) -> None:
+            if slot.fact and not (math.isfinite(low) and math.isfinite(high)):
+                then(slot.fact, site)
+
+        self._log.ask(values, judge)
 
     def start(
         self, values: Tensor, kind: Kind, explain: Callable[[str], Fault], phase: Phase = "input"
-    ) -> Trail:
-        """Start a trail here, for a NaN or Inf whose birth was not seen."""
+    ) -> Trace:
+        """Start a trace here, for a NaN or Inf whose source was not seen."""
+        monitor = self._monitor
         evidence = Evidence("detach", phase, (), measuring.measured("result", values))
-        hop = Hop("aten.detach.default", self._monitor.sites.here(), phase, evidence.bore)
-        birth = Birth(hop, kind, self._monitor.session.step, evidence, explain(hop.holds))
-        trail = Trail(birth, (hop,))
-        self._keep(values, trail)
-        return trail
+        hop = Hop("aten.detach.default", monitor.sites.here(), phase, evidence.produced)
+        source = Source(hop, kind, monitor.session.step, evidence, explain(hop.holds))
+        trace = _with_rows(Trace(source, (hop,)), values, monitor.batches.now())
+        self._keep(values, trace)
+        return trace
 
     def overwritten(self, values: Tensor) -> None:
         """Finite values were written to `values`."""
-        storage = values.untyped_storage()
-        cell = getattr(storage, self.mark, None)
-        if cell is None or cell.trail is None:
-            return
-        if covers_storage(values) or (
-            cell.trail.is_accident and measuring.is_finite(measuring.all_of(storage, values.dtype))
+        if (trace := self.known(values)) and (
+            covers_storage(values)
+            or (trace.is_unintended and measuring.is_finite(measuring.whole_storage(values)))
         ):
-            delattr(storage, self.mark)
+            self._slots.drop(values)
 
-    def follow(
-        self, info: OpInfo, bound: dict[str, Any], values: Tensor, before: Tensor | None
-    ) -> None:
-        """Give `values`, a result that may be non-finite, its trail. `before` is its old content."""
-        result = measuring.measured("result", values)
-        if not result.holds:
+    def follow_now(self, call: Call, output: Output) -> None:
+        """Give a result that may be non-finite its trace."""
+        low, high = ranges.range_of(output.values)
+        if math.isfinite(low) and math.isfinite(high):
             return
-        gathered = [self._input(*each, values, before) for each in _operands(info, bound)]
-        inputs = [each for each, _ in gathered]
+        entry = self._log.entry(call, output)
+        if any(each.slot for _, each in _operands(entry) if isinstance(each, Logged)):
+            self._log.read()  # An operand may have come from an accelerator.
+        self._keep(output.values, self._follow(entry, low, high, (call, output)))
+
+    def follow_later(self, call: Call, output: Output) -> None:
+        """The same with no sync: the range is judged when the log is read."""
+        self._log.record(call, output, self._follow_logged)
+
+    def _follow_logged(self, entry: Entry, low: float, high: float) -> None:
+        slot = entry.result.slot
+        assert slot is not None
+        self._has_found = True
+        slot.fact = foremost([self._follow(entry, low, high, None), slot.fact])
+
+    def _keep(self, values: Tensor, trace: Trace) -> None:
+        self._has_found = True
+        rest = None if covers_storage(values) else self.known(values)
+        self._slots.set(values, Slot(foremost([trace, rest])))
+        if values.numel() == 1 and trace.is_unintended and trace.computed:
+            self._monitor.events.notify(ScalarIsBad())
+
+    def _follow(
+        self, entry: Entry, low: float, high: float, running: tuple[Call, Output] | None
+    ) -> Trace:
+        """The trace of a result with this range. Elements are looked at where they are still there."""
+        info, logged = entry.info, entry.result
+        result = Operand("result", dtype_name(logged.dtype), logged.shape, low, high)
+        operands = list(_operands(entry))
+        inputs, values = [_by_range(*each) for each in operands], None
+        sources: list[Tensor | None] = []
+        if running or not _passes_mask_on(result, inputs):
+            values = self._log.recall(logged)
+            sources = [self._recall(each, running) for _, each in operands]
+            inputs = list(map(self._measured, inputs, sources))
+            if running and running[1].in_place:
+                inputs = self._with_unwritten_target(inputs, operands, running[1].values)
         position = count = None
-        if _is_news(result, inputs):
+        if values is not None and _is_news(result, inputs):
             bad = measuring.offenders(values, result)
             position, count = measuring.first_position(bad), int(bad.sum())
             value = measuring.value_at(values, values.shape, position)
             result = dataclasses.replace(result, value=value)
             if info.is_pointwise:
-                inputs = [_at(each, source, values, position) for each, source in gathered]
-        event = self._event(info, bound)(inputs, result, position, count)
-        if info.name in ARRIVALS:
-            is_literal = _is_literal(values, result, self._monitor.batches.pinned is not None)
-            event = dataclasses.replace(event, is_literal=is_literal)
-        self._keep(values, self._trail(event, bound))
+                inputs = [
+                    _at(*each, values, position) for each in zip(inputs, sources, strict=True)
+                ]
+        evidence = Evidence(
+            info.name,
+            entry.phase,
+            tuple(each.operand for each in inputs),
+            result,
+            position,
+            count,
+            {name: value for name, value in entry.bound.items() if _is_option(value)},
+            entry.node and re.sub(r"\d*Backward\d*$", "", entry.node),
+        )
+        is_loading = self._monitor.batches.pinned is not None
+        slogdet = self._last_slogdet
+        trace = trace_of(
+            Event(
+                info,
+                entry.site,
+                entry.step,
+                evidence,
+                inputs,
+                is_literal=info.is_arrival and _is_literal(values, result, is_loading),
+                in_logdet=slogdet is not None and slogdet.location == entry.site.location,
+                in_python=self.in_python,
+            )
+        )
+        if trace.source.evidence is evidence:
+            trace.source.batch = entry.batch
+            if trace.source.kind == "produced":
+                bound = running[1].bound if running else None
+                self._monitor.events.notify(SourceFound(trace.source, info, bound))
+        return trace if values is None else _with_rows(trace, values, entry.batch)
 
-    def _keep(self, values: Tensor, trail: Trail) -> None:
-        self.any_born = True
-        batch = self._monitor.batches.now()
-        if trail.rows is None and trail.is_accident and batches.splits(batch, values.shape):
-            bad = ~measuring.comparable(values).isfinite()
-            rows = bad.reshape(len(bad), -1).any(1).nonzero().flatten().tolist()
-            trail = trail._replace(rows=batches.rows_of(batch, values.shape, rows))
-        storage = values.untyped_storage()
-        rest = None if covers_storage(values) else getattr(storage, self.mark, None)
-        setattr(storage, self.mark, Cell(foremost([trail, rest and rest.trail])))
+    def _recall(self, argument: Any, running: tuple[Call, Output] | None) -> Tensor | None:
+        """An operand as the op got it."""
+        if not isinstance(argument, Logged):
+            return None
+        if argument.kept is None and running and not running[0].info.is_foreach:
+            return running[0].before if running[1].is_first else None
+        return self._log.recall(argument)
 
-    def _input(
-        self, name: str, argument: Any, values: Tensor, before: Tensor | None
-    ) -> tuple[Input, Tensor | None]:
-        """What is known of an operand, and its values as the op got them."""
-        if not isinstance(argument, Tensor):
-            return _of_number(name, argument), None
-        cell, source = self.cell(argument), dispatch.stored_values(argument)
-        if source is not None and self._monitor.flags.defers(source):
-            self._monitor.flags.read()
-        trail = cell.trail if cell else None
-        source = before if source is values else source
-        if source is None:
-            operand, is_bad = measuring.outline(name, argument), trail is not None
-        else:
-            operand = measuring.measured(name, source)
-            is_bad = bool(operand.holds)
-        made = self._monitor.origins.makers(argument)[0]
-        unwritten = made if made.is_allocation else None
-        return Input(operand, is_bad, trail, isinstance(argument, nn.Parameter), unwritten), source
+    def _measured(self, by_range: Input, tensor: Tensor | None) -> Input:
+        values = None if tensor is None else dispatch.stored_values(tensor)
+        if tensor is None or values is None:
+            return by_range
+        operand = measuring.measured(by_range.operand.name, values)
+        made = self._monitor.origins.makers(tensor)[0]
+        return Input(
+            operand,
+            bool(operand.holds),
+            by_range.trace,
+            isinstance(tensor, nn.Parameter),
+            made if made.is_allocation else None,
+        )
 
-    def follow_later(self, info: OpInfo, bound: dict[str, Any], values: Tensor) -> None:
-        """As `follow`, with no sync: only ranges are taken, and judged when the flags are read."""
-        ends = measuring.ends(values)
-        if not ends:
-            return
-        event, outline = self._event(info, bound), measuring.outline("result", values)
-        inputs = [self._input_later(*each) for each in _operands(info, bound)]
-        storage = values.untyped_storage()
-        rest = None if covers_storage(values) else getattr(storage, self.mark, None)
-        cell = Cell()
-        setattr(storage, self.mark, cell)
-
-        def judge(numbers: list[float]) -> None:
-            result = dataclasses.replace(outline, low=numbers[0], high=numbers[1])
-            trail = None
-            if result.holds:
-                self.any_born = True
-                trail = self._trail(event([each() for each in inputs], result, None, None), None)
-            cell.trail = foremost([trail, rest and rest.trail])
-            if rest is None:
-                cell.low, cell.high = numbers
-
-        self._monitor.flags.later(ends, judge)
-
-    def _input_later(self, name: str, argument: Any) -> Callable[[], Input]:
-        if not isinstance(argument, Tensor):
-            return functools.partial(_of_number, name, argument)
-        outline, cell = measuring.outline(name, argument), self.cell(argument)
-        alive = weakref.ref(argument)
-
-        def resolve() -> Input:
-            if cell is not None:
-                operand = dataclasses.replace(outline, low=cell.low, high=cell.high)
-                return Input(operand, cell.trail is not None, cell.trail)
-            # No op of this session wrote it, so it still holds what the op got.
-            tensor = alive()
-            values = None if tensor is None else dispatch.stored_values(tensor)
-            if values is None or self.cell(values) is not None:
-                return Input(outline)
-            operand = measuring.measured(name, values)
-            return Input(operand, bool(operand.holds), None, isinstance(tensor, nn.Parameter))
-
-        return resolve
-
-    def _event(self, info: OpInfo, bound: dict[str, Any]) -> Callable[..., Event]:
-        """Note the running op, without its tensors. The measurements may follow later."""
-        monitor = self._monitor
-        site, phase, step = monitor.sites.here(), monitor.phase(), monitor.session.step
-        node = autograd.running_node() if phase == "backward" else None
-        derived = None
-        if node is not None and monitor.sites.live().is_autograds_own:
-            derived = re.sub(r"\d*Backward\d*$", "", node.name())
-        options = {
-            name: value
-            for name, value in bound.items()
-            if isinstance(value, int | float | str | list) and next(tensors_in(value), None) is None
+    def _with_unwritten_target(
+        self, inputs: list[Input], operands: list[tuple[str, Any]], target: Tensor
+    ) -> list[Input]:
+        """The target's origin is still that from before the op."""
+        made = self._monitor.origins.makers(target)[0]
+        known = {
+            "is_parameter": isinstance(target, nn.Parameter),
+            "unwritten": made if made.is_allocation else None,
         }
-        in_logdet = self.last_slogdet is not None and self.last_slogdet.location == site.location
+        return [
+            each._replace(**known) if isinstance(seen, Logged) and seen.kept is None else each  # type: ignore[arg-type]
+            for each, (_, seen) in zip(inputs, operands, strict=True)
+        ]
 
-        def event(inputs: list[Input], result: Operand, position: Any, count: Any) -> Event:
-            operands = tuple(each.operand for each in inputs)
-            evidence = Evidence(
-                info.name, phase, operands, result, position, count, options, derived
-            )
-            return Event(
-                info, site, step, evidence, inputs, in_logdet=in_logdet, in_python=self.in_python
-            )
-
-        return event
-
-    def _trail(self, event: Event, bound: dict[str, Any] | None) -> Trail:
-        trail = trail_of(event)
-        if trail.birth.kind == "accident" and trail.birth.evidence is event.evidence:
-            for notice in self.born:
-                notice(trail.birth, event.info, bound)
-        return trail
+    def _note_slogdet(self, call: Call) -> None:
+        self._last_slogdet = call.site
 
 
-def _operands(info: OpInfo, bound: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _operands(entry: Entry) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers that the result's values can come from."""
-    for name, argument in bound.items():
+    info = entry.info
+    for name, argument in entry.bound.items():
         if name in info.outs or (info.moved and name not in info.moved):
             continue
         if name == "self" and info.name in _OVERWRITERS:
             continue
         if not isinstance(argument, int | float):
-            yield from ((name, tensor) for tensor in tensors_in(argument))
+            items = argument if isinstance(argument, list) else [argument]
+            yield from ((name, each) for each in items if isinstance(each, Logged))
         elif name in _NUMBER_OPERANDS:
             yield name, argument
 
 
-def _of_number(name: str, number: float) -> Input:
-    operand = measuring.of_number(name, number)
-    return Input(operand, bool(operand.holds))
+def _is_option(value: Any) -> bool:
+    if isinstance(value, list):
+        return not any(isinstance(each, Logged) for each in value)
+    return isinstance(value, int | float | str)
+
+
+def _by_range(name: str, argument: Any) -> Input:
+    """What is known of an operand without a look at its elements."""
+    if not isinstance(argument, Logged):
+        operand = Operand(name, type(argument).__name__, None, argument, argument, argument)
+        return Input(operand, bool(operand.holds))
+    slot = argument.slot or Slot()
+    operand = Operand(name, dtype_name(argument.dtype), argument.shape, slot.low, slot.high)
+    return Input(operand, slot.fact is not None, slot.fact)
+
+
+def _passes_mask_on(result: Operand, inputs: list[Input]) -> bool:
+    """Healthy steps are full of these, so they must cost no sync."""
+    bad = [each for each in inputs if each.is_bad]
+    is_deliberate = not any(each.trace and each.trace.is_unintended for each in bad)
+    return bool(bad) and is_deliberate and NAN not in result.holds
 
 
 def _is_news(result: Operand, inputs: list[Input]) -> bool:
@@ -252,18 +276,28 @@ def _is_news(result: Operand, inputs: list[Input]) -> bool:
     return not passed_on or result.holds == {INF, NEG_INF}
 
 
-def _at(each: Input, source: Tensor | None, values: Tensor, position: tuple[int, ...]) -> Input:
-    value = None if source is None else measuring.value_at(source, values.shape, position)
+def _at(each: Input, tensor: Tensor | None, values: Tensor, position: tuple[int, ...]) -> Input:
+    own = None if tensor is None else dispatch.stored_values(tensor)
+    value = None if own is None else measuring.value_at(own, values.shape, position)
     if value is None:
         return each
     operand = dataclasses.replace(each.operand, value=value)
     return each._replace(operand=operand, is_bad=not math.isfinite(value))
 
 
-def _is_literal(values: Tensor, result: Operand, is_loading: bool) -> bool:
+def _with_rows(trace: Trace, values: Tensor, batch: Batch | None) -> Trace:
+    if trace.rows is not None or not trace.is_unintended or not batches.splits(batch, values.shape):
+        return trace
+    bad = ~ranges.comparable(values).isfinite()
+    rows = dispatch.tolist(bad.reshape(len(bad), -1).any(1).nonzero().flatten())
+    return trace._replace(rows=batches.rows_of(batch, values.shape, rows))
+
+
+def _is_literal(values: Tensor | None, result: Operand, is_loading: bool) -> bool:
     """Whether an Inf from outside looks typed in: a few numbers, or a mask of 0 and -inf."""
+    if values is None or NAN in result.holds:
+        return False
     # A storage that cannot be resized is borrowed, as from NumPy.
     is_data = is_loading or not values.untyped_storage().resizable()
     is_short = values.dim() < 2 and values.numel() <= LITERAL_SIZE and not is_data
-    is_mask = result.holds == {NEG_INF} and result.high in (0, -math.inf)
-    return NAN not in result.holds and (is_short or is_mask)
+    return is_short or (result.holds == {NEG_INF} and result.high in (0, -math.inf))

@@ -1,29 +1,30 @@
 """Family `precision`: runs doubtful ops again in a wider dtype, and follows what was lost.
 
-Each observer says which calls it wants to see. Values that a dtype lost travel on as twins, so a
+Each observer says which calls it wants to see. Values that a dtype lost travel on as wide copies, so a
 fault is reported, or repaired, only where it changes a result.
 """
-
-from __future__ import annotations
 
 from typing import Any
 
 import torch
 
+from torchsan import families
 from torchsan._compat import dispatch, ops
+from torchsan._compat.ops import OpInfo
 from torchsan.checks.precision.arrivals import RoundedArrivals
 from torchsan.checks.precision.constants import RefusedConstants
 from torchsan.checks.precision.float8 import SaturatingCasts
 from torchsan.checks.precision.floats import Floats
 from torchsan.checks.precision.gradients import VanishingGradients
-from torchsan.checks.precision.nan_causes import NanCauses
+from torchsan.checks.precision.held import HeldLosses
+from torchsan.checks.precision.lost import NanCauses
 from torchsan.checks.precision.rounded import RoundedIntegers
 from torchsan.checks.precision.runs import Observer, Run
 from torchsan.checks.precision.shadow import Shadow
 from torchsan.checks.precision.sums import RunningSums, ScatteredSums
-from torchsan.checks.precision.suspects import Suspects
-from torchsan.checks.precision.wide_copies import Twins
+from torchsan.checks.precision.wide_copies import WideCopies
 from torchsan.checks.precision.wraps import ComparedConstants, Wraps
+from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Kernel
 
@@ -34,7 +35,19 @@ ON_ACCELERATOR = (
 
 
 def install(monitor: Monitor) -> None:
-    monitor.hooks.around_op.append(_Watcher(monitor).around)
+    monitor.rules.around(_computes, _Watcher(monitor).around)
+
+
+def _computes(info: OpInfo) -> bool:
+    return not (info.is_idle or info.is_allocation or info.is_arrival)
+
+
+def _nan_causes(monitor: Monitor) -> NanCauses:
+    if not families.has("nonfinite"):
+        return NanCauses()
+    from torchsan.checks.precision.nan_causes import TracedNanCauses
+
+    return TracedNanCauses(monitor)
 
 
 def _may_count(total: torch.Tensor) -> bool:
@@ -44,33 +57,30 @@ def _may_count(total: torch.Tensor) -> bool:
 class _Watcher:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        settings, mark = monitor.settings, monitor.trails.mark
+        settings = monitor.settings
         self._may_sync = settings.fix or settings.shadow
-        self._twins = twins = Twins(mark + "_twin")
-        self._nan_causes = nan_causes = NanCauses(monitor)
-        suspects = Suspects(monitor)
-        self._arrivals = RoundedArrivals(monitor, suspects)
+        self._copies = copies = WideCopies(monitor.tags.declare("wide_copy"))
+        self._nan_causes = nan_causes = _nan_causes(monitor)
+        held = HeldLosses(monitor)
+        self._arrivals = RoundedArrivals(monitor, held)
         # The shadow goes first: it judges an op's own result, not a repaired one.
         self._observers: list[Observer] = [
             *([Shadow(monitor)] if settings.shadow else []),
-            RunningSums(monitor, mark + "_sum"),
+            RunningSums(monitor),
             ScatteredSums(monitor),
             SaturatingCasts(monitor),
-            RoundedIntegers(monitor, twins, suspects),
+            RoundedIntegers(monitor, copies, held),
             self._arrivals,
-            Wraps(monitor, twins, suspects, nan_causes),
+            Wraps(monitor, copies, held, nan_causes),
             ComparedConstants(monitor),
             VanishingGradients(monitor),
-            Floats(monitor, twins, nan_causes),
+            Floats(monitor, copies, nan_causes),
         ]
-        RefusedConstants(monitor, twins)
-        monitor.hooks.finish.append(lambda ending: twins.close())
+        RefusedConstants(monitor, copies)
+        monitor.events.subscribe(Ending, lambda event: copies.close())
 
-    def around(self, op: Any, kernel: Kernel) -> Kernel:
-        info = ops.op_info(op)
-        if info.is_idle or info.name in ops.UNWRITTEN | ops.ARRIVALS:
-            return kernel
-        twins, float32 = self._twins.alive, torch.float32
+    def around(self, info: OpInfo, kernel: Kernel) -> Kernel:
+        copies, float32 = self._copies.alive, torch.float32
         always = info.name in ops.CASTS or self._monitor.settings.shadow
         matters = {"add": _may_count, "sub": self._arrivals.has_arrived}.get(info.name)
 
@@ -79,7 +89,7 @@ class _Watcher:
             if (
                 args
                 and getattr(args[0], "dtype", None) is float32
-                and not (twins or always or (matters and matters(args[0])))
+                and not (copies or always or (matters and matters(args[0])))
             ):
                 return kernel(*args, **kwargs)
             return self._observe(Run(info, args, kwargs), kernel, args, kwargs)
@@ -98,23 +108,23 @@ class _Watcher:
             with monitor.checking():
                 run.finished(result)
                 for tensor in run.written:
-                    self._twins.overwritten(tensor)
+                    self._copies.overwritten(tensor)
                 if all(map(self._can_read, run.outputs)):
                     for observer in observers:
                         observer.look(run)
         return result
 
     def _prepare(self, run: Run) -> list[Observer]:
-        monitor, twins = self._monitor, self._twins
+        monitor, copies = self._monitor, self._copies
         if monitor.thread.in_check:
             return []
-        if twins.alive and (twinned := [each for each in run.operands if twins.on(each)]):
+        if copies.alive and (copied := [each for each in run.operands if copies.on(each)]):
             with monitor.checking():
-                run.carried = {id(t): found for t in twinned if (found := twins.carried_by(t))}
+                run.carried = {id(t): found for t in copied if (found := copies.carried_by(t))}
         observers = [observer for observer in self._observers if observer.wants(run)]
         if not observers:
             return []
-        if not self._may_sync and any(map(monitor.flags.defers, run.operands)):
+        if not self._may_sync and any(map(monitor.log.defers, run.operands)):
             monitor.session.cannot_see(ON_ACCELERATOR)
             self._nan_causes.note_constants(run)
             return []
@@ -126,7 +136,7 @@ class _Watcher:
         return observers
 
     def _can_read(self, tensor: torch.Tensor) -> bool:
-        flags = self._monitor.flags
+        flags = self._monitor.log
         return (
             tensor.layout is torch.strided
             and dispatch.stored_values(tensor) is tensor

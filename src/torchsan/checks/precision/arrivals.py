@@ -3,33 +3,34 @@
 Their true values were never seen, so only what the program does with them gives them away.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
 from torchsan._compat.ops import CASTS
 from torchsan.checks.precision import dtypes, integer_faults
+from torchsan.checks.precision.held import HeldLosses
 from torchsan.checks.precision.lost import LostValue
-from torchsan.checks.precision.rounded import NARROW
+from torchsan.checks.precision.rounded import FEWEST_ROUNDED, NARROW, NOT_IDS
 from torchsan.checks.precision.runs import Run, cast_dtypes, ends, first, made_by
-from torchsan.checks.precision.suspects import Suspects
+from torchsan.core.events import ValueRead
 from torchsan.core.monitor import Monitor
 from torchsan.core.origins import Origin
+from torchsan.core.reporter import is_distributed
 
 BUFFERS = ("zeros", "empty")
-FEWEST_ROUNDED = 3
+ROUND_BITS = 6
+"""A 16-bit value with no more significant bits than this, such as 448 or 640, is exact."""
 FEWEST_SPACINGS = 4
 """A difference of no more steps of the dtype than this is largely rounding."""
 
 
 class RoundedArrivals:
-    def __init__(self, monitor: Monitor, suspects: Suspects) -> None:
+    def __init__(self, monitor: Monitor, held: HeldLosses) -> None:
         self._monitor = monitor
         self._origins = monitor.origins
-        self._suspects = suspects
-        monitor.hooks.value_leaves.append(self._value_leaves)
+        self._held = held
+        monitor.events.subscribe(ValueRead, self._value_read)
 
     def has_arrived(self, tensor: Tensor) -> bool:
         return made_by(self._origins, tensor, "lift_fresh")
@@ -56,43 +57,44 @@ class RoundedArrivals:
     def look(self, run: Run) -> None:
         operand = run.operands[-1 if run.name in CASTS else 0]
         values, maker = run.before(operand), self._arrival(operand)
-        if maker is None or (rounded := _rounded(values, maker)) is None:
+        if maker is None or (rounded := _rounded(values)) is None:
             return
         if damage := _damage(run, values, rounded):
-            self._accuse(maker, values, rounded, damage)
+            self._hold(maker, values, rounded, damage)
 
-    def _value_leaves(self, tensor: Tensor, words: str) -> None:
-        """Large numbers are read in good health, unless the program calls them ids."""
-        if tensor.dtype not in NARROW or not self._is_plain(tensor):
+    def _value_read(self, event: ValueRead) -> None:
+        """Numbers that go back to Python as they came were labels to the program, not quantities."""
+        tensor = event.tensor
+        if event.to != "python" or tensor.dtype is not torch.float32 or not self._is_plain(tensor):
             return
         maker = self._arrival(tensor)
-        if maker is None or not integer_faults.names_ids(maker.site.location):
+        if maker is None or is_distributed():  # A collective may have summed them.
             return
-        if (rounded := _rounded(tensor, maker)) is not None:
-            self._accuse(maker, tensor, rounded, f"the rounded id reaches {words}")
+        if (rounded := _rounded(tensor)) is not None:
+            self._hold(maker, tensor, rounded, f"the rounded values reach {event.words}", NOT_IDS)
 
     def _is_plain(self, tensor: Tensor) -> bool:
-        return dispatch.stored_values(tensor) is tensor and not self._monitor.flags.defers(tensor)
+        return dispatch.stored_values(tensor) is tensor and not self._monitor.log.defers(tensor)
 
-    def _accuse(self, maker: Origin, values: Tensor, rounded: Tensor, damage: str) -> None:
+    def _hold(
+        self, maker: Origin, values: Tensor, rounded: Tensor, damage: str, unless: str | None = None
+    ) -> None:
         fault = integer_faults.rounded(None, first(rounded, values)[0], values.dtype)
-        self._suspects.accuse(LostValue(fault, maker.site, maker.op, "input"), damage)
+        self._held.hold(LostValue(fault, maker.site, maker.op, "input"), damage, unless)
 
 
-def _rounded(values: Tensor, maker: Origin) -> Tensor | None:
+def _rounded(values: Tensor) -> Tensor | None:
     """The elements that have very likely lost digits, if there are enough to go by."""
-    end, are_ids = (
-        dtypes.whole_numbers_end(values.dtype),
-        integer_faults.names_ids(maker.site.location),
-    )
-    # Sizes such as 448 and 640 are beyond the end of bfloat16, and exact.
-    if max(map(abs, ends(values))) <= end or not (are_ids or values.dtype is torch.float32):
+    end, is_narrow = dtypes.whole_numbers_end(values.dtype), values.dtype in dtypes.SIXTEEN_BIT
+    if max(map(abs, ends(values))) <= end:
         return None
     values = values.float()
     # Numbers that were typed in are round, in one base or the other.
+    decimal, binary = (100, 2**ROUND_BITS) if is_narrow else (1000, 2)
     rounded = (values.abs() > end) & values.isfinite()
-    rounded &= (values % 1000 != 0) & (values.frexp().mantissa.abs() != 0.5)
-    return rounded if rounded.sum() >= FEWEST_ROUNDED else None
+    rounded &= (values % decimal != 0) & (values.frexp().mantissa * binary % 1 != 0)
+    count = len(values[rounded].unique()) if is_narrow else rounded.sum()
+    return rounded if count >= FEWEST_ROUNDED else None
 
 
 def _damage(run: Run, values: Tensor, rounded: Tensor) -> str | None:

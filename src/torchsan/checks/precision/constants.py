@@ -1,34 +1,32 @@
 """Constants that PyTorch refuses, because they do not fit the dtype."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
 
-from torchsan._compat import ops
 from torchsan.checks.precision import dtypes, float_faults, lost, repairs
 from torchsan.checks.precision.lost import LostValue
 from torchsan.checks.precision.runs import Run
-from torchsan.checks.precision.wide_copies import Twins
+from torchsan.checks.precision.wide_copies import WideCopies
+from torchsan.core.events import ProgramFailed
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
 
 
 class RefusedConstants:
-    def __init__(self, monitor: Monitor, twins: Twins) -> None:
+    def __init__(self, monitor: Monitor, copies: WideCopies) -> None:
         self._monitor = monitor
-        self._twins = twins
-        monitor.hooks.op_failed.append(self._op_failed)
-        monitor.hooks.program_failed.append(self._program_failed)
+        self._copies = copies
+        monitor.rules.on_failure.append(self._op_failed)
+        monitor.events.subscribe(ProgramFailed, lambda event: self._program_failed(event.error))
 
     def _op_failed(self, call: Call, error: Exception) -> Any:
         dtype = float_faults.refused_dtype(error)
         if dtype is None:
             return NotImplemented
         monitor = self._monitor
-        run = Run(ops.op_info(call.op), call.args, call.kwargs)
+        run = Run(call.info, call.args, call.kwargs)
         low, high = dtypes.span(dtype)
         numbers = run.numbers(lost.CONSTANTS | {"alpha"})
         value = next((each for each in numbers if not low <= each <= high), None)
@@ -37,11 +35,11 @@ class RefusedConstants:
             cause = LostValue.here(monitor, run, fault, is_margin=value < 0)
             if (result := self._repair(run, dtype, cause)) is not None:
                 return result
-        monitor.report(fault, op=call.op, plain=error)
+        monitor.reporter.report(fault, op=call.op, plain=error)
         return NotImplemented
 
     def _repair(self, run: Run, dtype: torch.dtype, cause: LostValue) -> torch.Tensor | None:
-        """A bound that nothing reaches does no harm, and a mask goes on with its true value."""
+        """A bound that nothing reaches does no damage, and a mask goes on with its true value."""
         if self._monitor.thread.in_optimizer or not run.is_repeatable:
             return None
         outputs = run.again([dtype], torch.float32)
@@ -53,7 +51,7 @@ class RefusedConstants:
             return None
         if run.written:
             result = run.written[0].copy_(result)
-        self._twins.attach(result, outputs[0], beyond, cause)
+        self._copies.attach(result, outputs[0], beyond, cause)
         repairs.note_repair(self._monitor, cause)
         return result
 
@@ -61,4 +59,4 @@ class RefusedConstants:
         """At level `watch`, and where the number is refused before any op runs."""
         if (dtype := float_faults.refused_dtype(error)) is not None:
             site = Site.of_traceback(error.__traceback__)
-            self._monitor.report(float_faults.constant_overflow(None, dtype), site)
+            self._monitor.reporter.report(float_faults.constant_overflow(None, dtype), site)

@@ -1,15 +1,14 @@
 """What each dtype can hold."""
 
-from __future__ import annotations
-
 import functools
 import math
 
 import torch
 
+from torchsan.core.ranges import INTEGERS as INTEGERS
+
 SIXTEEN_BIT = frozenset((torch.float16, torch.bfloat16))
 FLOATS = SIXTEEN_BIT | {torch.float32, torch.float64}
-INTEGERS = frozenset((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 WRAPPING = INTEGERS | {torch.uint16, torch.uint32}
 """With the dtypes that have few kernels, and serve to store pixels and tokens."""
 

@@ -1,6 +1,4 @@
-"""Casts to float8_e4m3fn, which has no Inf, so that its overflow leaves no trail."""
-
-from __future__ import annotations
+"""Casts to float8_e4m3fn, which has no Inf, so that its overflow leaves no trace."""
 
 import dataclasses
 
@@ -29,4 +27,4 @@ class SaturatingCasts:
             fault = dataclasses.replace(
                 fault, severity="warning", label=share_of(beyond, "do not fit")
             )
-            self._monitor.report(fault, op=run.info.label)
+            self._monitor.reporter.report(fault, op=run.info.label)

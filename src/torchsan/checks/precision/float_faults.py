@@ -1,18 +1,11 @@
 """Constants and results beyond the range of a float dtype."""
 
-from __future__ import annotations
-
-import re
-
 import torch
 
 from torchsan.checks.precision import dtypes
 from torchsan.core.fault import Fault
-from torchsan.findings.dtypes import python_dtype
 from torchsan.findings.words import dtype_name, number
-
-_LITERAL = re.compile(r"-?\b\d+(?:_\d+)*(?:\.\d*)?(?:e\+?\d+)?\b")
-_REFUSAL = re.compile(r"cannot be converted to type ([\w: ]+?) without overflow")
+from torchsan.logs import wordings
 
 _SUMS_OF_PRODUCTS = (
     "if these are attention scores, scale before the product (`(q * scale) @ k.mT`) or use "
@@ -47,15 +40,8 @@ _VANISHING_HINTS = {
 
 def refused_dtype(error: Exception) -> torch.dtype | None:
     """The dtype that PyTorch says a number does not fit in, if that is what `error` says."""
-    found = _REFUSAL.search(str(error))
-    return getattr(torch, python_dtype(found[1]), None) if found else None
-
-
-def literal_beyond(source: str, dtype: torch.dtype) -> float | None:
-    """A number in this line of source that `dtype` cannot hold."""
-    low, high = dtypes.span(dtype)
-    literals = map(float, _LITERAL.findall(source.partition("#")[0]))
-    return next((each for each in literals if not low <= each <= high), None)
+    found = wordings.read_error("constant", str(error))
+    return getattr(torch, str(found["dtype"]), None) if found else None
 
 
 def constant_overflow(value: float | None, dtype: torch.dtype) -> Fault:
@@ -94,7 +80,7 @@ def vanishing_eps(eps: float, dtype: torch.dtype, *, in_optimizer: bool) -> Faul
     if in_optimizer:
         hint = (
             "keep the parameters in float32, and get the speed from `torch.autocast` with a "
-            "`GradScaler`. Neither `--fix` nor a slightly larger eps mends this: the squared "
+            "`GradScaler`. Neither `--fix` nor a slightly larger eps fixes this: the squared "
             f"gradients vanish in {name} too, and the run would diverge"
         )
     else:

@@ -1,9 +1,8 @@
 """Follows the values that 16-bit floats lose, to the op whose result they make wrong."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,14 +10,13 @@ from torch import Tensor
 
 from torchsan._compat import autograd
 from torchsan.checks.precision import dtypes, lost, underflow
-from torchsan.checks.precision.lost import LostValue
-from torchsan.checks.precision.nan_causes import NanCauses
+from torchsan.checks.precision.lost import LostValue, NanCauses
 from torchsan.checks.precision.repairs import Repairs, report_lost
 from torchsan.checks.precision.runs import Run, ends, first, largest, share_of
 from torchsan.checks.precision.underflow import MAY_SATURATE, MAY_UNDERFLOW, Underflow
-from torchsan.checks.precision.wide_copies import Twins
+from torchsan.checks.precision.wide_copies import WideCopies
 from torchsan.core.monitor import Monitor
-from torchsan.engine import intent
+from torchsan.core.reporter import Draft
 from torchsan.findings import Remark
 from torchsan.findings.words import number
 
@@ -41,9 +39,9 @@ class Output(NamedTuple):
 
 
 class Floats:
-    def __init__(self, monitor: Monitor, twins: Twins, nan_causes: NanCauses) -> None:
+    def __init__(self, monitor: Monitor, copies: WideCopies, nan_causes: NanCauses) -> None:
         self._monitor = monitor
-        self._twins = twins
+        self._copies = copies
         self._nan_causes = nan_causes
         self._repairs = Repairs(monitor)
 
@@ -144,7 +142,7 @@ class Floats:
         if cause is None:
             if (kept := touched & actual.isfinite() & _is_fragile(actual)).any():
                 vanished = vanished or underflow.cause_in(monitor, run, actual, true)
-                self._twins.attach(actual, true, kept, Underflow(vanished))
+                self._copies.attach(actual, true, kept, Underflow(vanished))
             return None
 
         wrong = touched & _is_far_off(actual, true) if not cause.is_margin else torch.tensor(False)
@@ -153,12 +151,14 @@ class Floats:
             if every_element or wrong.any() or (broken & fits).any():
                 self._repairs.make(cause, actual, true, touched)
             kept = touched & _is_fragile(actual) & (actual != true)
-            self._repairs.carried(cause, actual, self._twins.attach(actual, true, kept, cause))
+            self._repairs.carried(cause, actual, self._copies.attach(actual, true, kept, cause))
         elif wrong.any():
             exact, got = first(wrong, true, actual)
             self._report_hidden(run, cause, f"{number(got)} in place of {number(exact)}", wrong)
-        else:  # From a NaN on, its trail does the following.
-            self._twins.attach(actual, true, touched & _is_fragile(actual) & ~actual.isnan(), cause)
+        else:  # From a NaN on, its trace does the following.
+            self._copies.attach(
+                actual, true, touched & _is_fragile(actual) & ~actual.isnan(), cause
+            )
         return cause if broken.any() else None
 
     def _is_saturated(self, run: Run, output: Output, cause: LostValue) -> bool:
@@ -194,11 +194,21 @@ class Floats:
         text = f"{hidden}`{run.name}` gives {result}{f' ({count})' if count else ''}, at"
         remark = Remark("damage", text, self._monitor.sites.here().location)
         fault = dataclasses.replace(cause.fault, remarks=(remark,))
+        draft = Draft(fault, cause.site, cause.op, cause.phase)
         # Clipping gives its norm back, and a loop that scales its own loss tests that.
-        clips = any("clip_grad" in (place.function or "") for place in cause.site.stack)
-        if clips and intent.tests_for_nan(cause.site):
-            fault = dataclasses.replace(fault, severity="note")
-        self._monitor.report(fault, cause.site, op=cause.op, phase=cause.phase)
+        if is_tested := self._nan_causes.is_tested(run):
+            cause.site.pin_module()
+            self._monitor.reporter.hold(("hidden inf", cause.site), _UnlessTested(draft, is_tested))
+        else:
+            self._monitor.reporter.send(draft)
+
+
+class _UnlessTested(NamedTuple):
+    verdict: Draft
+    is_tested: Callable[[], bool]
+
+    def draft(self) -> Draft | None:
+        return None if self.is_tested() else self.verdict
 
 
 def _is_small(values: Tensor) -> Tensor:

@@ -1,9 +1,6 @@
 """float16 gradients that round to 0, because nothing scales the loss."""
 
-from __future__ import annotations
-
 import torch
-from torch.optim import Optimizer
 
 from torchsan._compat import autograd
 from torchsan.checks.precision import float_faults
@@ -11,8 +8,9 @@ from torchsan.checks.precision.lost import LostValue
 from torchsan.checks.precision.repairs import report_lost
 from torchsan.checks.precision.runs import Run, ends, first
 from torchsan.checks.precision.sums import JUDGED_EVERY, UPDATE_SHARE, loss_falls
+from torchsan.core import optimizers
+from torchsan.core.events import Ending, UpdateStarts
 from torchsan.core.monitor import Monitor
-from torchsan.intercept import steps
 
 SMALL = torch.finfo(torch.float16).smallest_normal
 LEAST_STEPS = 3
@@ -24,8 +22,8 @@ class VanishingGradients:
         self._in_this_step: LostValue | None = None
         self._first: LostValue | None = None
         self._starved_steps = 0
-        monitor.hooks.before_update.append(self._before_update)
-        monitor.hooks.finish.append(lambda ending: self._judge())
+        monitor.events.subscribe(UpdateStarts, self._before_update)
+        monitor.events.subscribe(Ending, lambda event: self._judge())
 
     def wants(self, run: Run) -> bool:
         return (
@@ -51,12 +49,12 @@ class VanishingGradients:
                 self._in_this_step = LostValue.here(self._monitor, run, fault)
                 self._in_this_step.site.pin_module()
 
-    def _before_update(self, optimizer: Optimizer) -> None:
-        """One branch may die away in good health. It does harm if the optimizer gets mostly zeros."""
+    def _before_update(self, event: UpdateStarts) -> None:
+        """One branch may die away in good health. It does damage if the optimizer gets mostly zeros."""
         cause, self._in_this_step = self._in_this_step, None
         if cause is None:
             return
-        gradients = steps.gradient_values(optimizer)
+        gradients = optimizers.gradient_values(event.optimizer)
         starved = sum(int((each == 0).sum()) > UPDATE_SHARE * each.numel() for each in gradients)
         if 2 * starved >= len(gradients) > 0:
             self._first = self._first or cause

@@ -1,16 +1,12 @@
 """Integers that wrap around or get rounded, and the signs that a program means them to."""
 
-from __future__ import annotations
-
 import math
-import re
 from collections.abc import Iterable
 
 import torch
 
 from torchsan.checks.precision import dtypes
 from torchsan.core.fault import Fault
-from torchsan.findings import Place
 from torchsan.findings.words import dtype_name, number
 
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
@@ -28,40 +24,7 @@ MODULAR_OPS = LEFT_SHIFTS | {
 }
 """Whoever gives a wrapped value to one of these wants its bits, not its size."""
 
-_BITS = (
-    r"(?i)hash|checksum|crc|fingerprint|cipher|crypt|lcg|rng|xor|modul[oa]|\bwrap|>>|\^|0x[0-9a-f]"
-)
-_MODULAR = rf"{_BITS}|<<|roll_?over|delta_?(en|de)?cod|\.view\(torch\.u?int"
-_BYTES = r"bytes\(|bytearray\(|compress|\.write\(|tofile\("
-_IDS = r"(?i)(?<![a-z])u?ids?(?![a-z(])"
-_TO_INTEGERS = r"\bint\(|map\(int\b|astype\(\S*int"
 _LARGE_MULTIPLIER = 1_000_000
-
-
-def reads_as_modular(place: Place | None) -> bool:
-    """Whether the line, or the name of its function, speaks of hashes or bits."""
-    return bool(place and re.search(_MODULAR, f"{place.function} {place.source}"))
-
-
-def works_on_bits(place: Place | None) -> bool:
-    """The same for a line that has a `<<` in any case."""
-    return bool(place and re.search(f"{_BITS}|&", f"{place.function} {place.source}"))
-
-
-def writes_bytes(place: Place | None) -> bool:
-    return _line_has(_BYTES, place)
-
-
-def names_ids(place: Place | None) -> bool:
-    return _line_has(_IDS, place)
-
-
-def reads_integers(place: Place | None) -> bool:
-    return _line_has(_TO_INTEGERS, place)
-
-
-def _line_has(pattern: str, place: Place | None) -> bool:
-    return bool(place and re.search(pattern, (place.source or "").partition("#")[0]))
 
 
 def scrambles(multipliers: Iterable[int], *, again: bool) -> bool:

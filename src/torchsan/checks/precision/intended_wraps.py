@@ -1,6 +1,4 @@
-"""The signs that a program means an integer to wrap: where it wraps, and in what it does next."""
-
-from __future__ import annotations
+"""The signs that a program means an integer to wrap: in the op that wraps, and in what it does next."""
 
 import math
 
@@ -12,7 +10,6 @@ from torchsan.checks.precision import dtypes, integer_faults
 from torchsan.checks.precision.lost import LostValue
 from torchsan.checks.precision.runs import Run, cast_dtypes, ends
 from torchsan.core.origins import Origins
-from torchsan.findings import Place
 
 ADDITIONS = frozenset(["add", "sub", "rsub", "neg", "sum", "cumsum", "index_add", "scatter_add"])
 FIRST_CHARACTERS = frozenset(b"0Aa")
@@ -21,7 +18,7 @@ WIDE_FIELD = 16
 """A shift by so many bits makes room for a second id."""
 
 
-def at_the_wrap(run: Run, wrong: Tensor, place: Place | None, origins: Origins) -> bool:
+def at_the_wrap(run: Run, wrong: Tensor, origins: Origins) -> bool:
     """Whether the op that wrapped the elements in `wrong` may well mean to."""
     if any(each.is_floating_point() for each in run.operands):
         return False
@@ -31,8 +28,7 @@ def at_the_wrap(run: Run, wrong: Tensor, place: Place | None, origins: Origins) 
             return True  # The same bits, read with or without a sign.
     makers = _makers(run, origins)
     return (
-        integer_faults.reads_as_modular(place)
-        or bool(makers & integer_faults.MODULAR_OPS - {"remainder", "fmod"})
+        bool(makers & integer_faults.MODULAR_OPS - {"remainder", "fmod"})
         or integer_faults.scrambles(_multipliers(run), again=False)
         or _has_coefficients(run)
         or _sums_bytes(run)
@@ -41,10 +37,8 @@ def at_the_wrap(run: Run, wrong: Tensor, place: Place | None, origins: Origins) 
     )
 
 
-def of_a_shift(run: Run, place: Place | None, origins: Origins) -> bool:
+def of_a_shift(run: Run, origins: Origins) -> bool:
     """Most shifts mean to drop bits. Not one that drops all, or that packs a modest id."""
-    if integer_faults.works_on_bits(place):
-        return True
     width = torch.iinfo(run.outputs[0].dtype).bits
     (least, most), (_, count) = (
         ends(run.before(each)) if isinstance(each, Tensor) else (each, each)
@@ -58,7 +52,7 @@ def of_a_shift(run: Run, place: Place | None, origins: Origins) -> bool:
     )
 
 
-def by_its_use(run: Run, cause: LostValue) -> bool:
+def by_its_use(run: Run, cause: LostValue, origins: Origins) -> bool:
     """Whether the op treats its wrapped operand as one that the program expects."""
     true, got = cause.fault.details["value"], cause.fault.details["result"]
     if run.name in integer_faults.COMPARISONS and not math.isfinite(true):
@@ -68,7 +62,8 @@ def by_its_use(run: Run, cause: LostValue) -> bool:
     if run.name in REPLACERS:
         return _saturates(run)
     if run.name == "bitwise_or" and "shift" in cause.op:
-        return False  # The other half of a packed key.
+        # With the bits that were dropped it is a rotation; with any others, half of a packed key.
+        return any("right_shift" in op or "rshift" in op for op in _makers(run, origins))
     return run.name in integer_faults.MODULAR_OPS or integer_faults.scrambles(
         _multipliers(run), again=True
     )

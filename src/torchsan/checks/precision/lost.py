@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from torchsan.checks.nonfinite.source import Trail
 from torchsan.checks.precision import dtypes, float_faults
 from torchsan.checks.precision.runs import Run, ends, largest
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
+from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Phase
 
@@ -34,14 +35,32 @@ class LostValue:
     is_margin: bool = False
     """An eps, a mask or a tiny value, whose exact size does not matter while results stay finite."""
     repaired: bool = False
-    trail: Trail | None = None
-    """For a NaN or Inf that was cast to an integer: the accident that bore it is the cause."""
+    deeper: Callable[[], Draft | None] | None = None
+    """For a NaN or Inf that was cast to an integer: the verdict on the op that produced it."""
 
     @classmethod
     def here(
         cls, monitor: Monitor, run: Run, fault: Fault, *, is_margin: bool = False
     ) -> LostValue:
-        return cls(fault, monitor.sites.here(), run.info.label, monitor.phase(), is_margin)
+        return cls(fault, monitor.sites.here(), run.info.label, monitor.thread.phase(), is_margin)
+
+
+class NanCauses:
+    """What this family tells and asks `nonfinite`. This base class stands in where that is left out."""
+
+    def blame(self, run: Run, cause: LostValue | None) -> None:
+        """A NaN or Inf that the running op produces has this cause; with None, no dtype is to blame."""
+
+    def note_constants(self, run: Run) -> None:
+        """Where values cannot be read, remember which functions have an eps that is no use."""
+
+    def behind_cast(self, operand: torch.Tensor, site: Site) -> Callable[[], Draft | None] | None:
+        """The verdict on the source of a NaN or Inf that is cast to an integer here."""
+        return None
+
+    def is_tested(self, run: Run) -> Callable[[], bool] | None:
+        """For a single Inf among the operands: whether, by then, the program has tested it."""
+        return None
 
 
 def lost_eps(run: Run, dtype: torch.dtype) -> float | None:

@@ -1,23 +1,24 @@
 """Gives a NaN or Inf its cause in this family, if a wider dtype would not have had it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import threading
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
 from torchsan._compat.ops import CASTS, OpInfo
 from torchsan.checks.nonfinite import causes
+from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import Evidence
-from torchsan.checks.nonfinite.source import Birth
+from torchsan.checks.nonfinite.traces import Damage, Source, foremost
+from torchsan.checks.nonfinite.tracker import SourceFound, Tracker
 from torchsan.checks.precision import dtypes, float_faults, lost
-from torchsan.checks.precision.lost import LostValue
+from torchsan.checks.precision.lost import LostValue, NanCauses
 from torchsan.checks.precision.runs import Run
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
+from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Remark
 
@@ -31,60 +32,63 @@ class _Verdict(threading.local):
     cause: LostValue | None = None
 
 
-class NanCauses:
+class TracedNanCauses(NanCauses):
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._verdict = _Verdict()
         self._eps_by_function: dict[object, LostValue] = {}
-        monitor.trails.born.append(self._born)
+        self._latest_scalar: Source | None = None
+        self._tracker = monitor.part(Tracker)
+        monitor.events.subscribe(SourceFound, self._found)
 
     def blame(self, run: Run, cause: LostValue | None) -> None:
-        """A NaN or Inf that the running op bears has this cause; with None, no dtype is to blame."""
         verdict = self._verdict
         verdict.info, verdict.ops_seen, verdict.cause = run.info, self._monitor.ops_seen, cause
 
     def note_constants(self, run: Run) -> None:
-        """Where values cannot be read, remember which functions have an eps that is no use."""
         if torch.float16 in run.dtypes and (eps := lost.lost_eps(run, torch.float16)):
             cause = lost.of_eps(self._monitor, run, eps, torch.float16)
             self._eps_by_function[_function_of(cause.site)] = cause
 
-    def _born(self, birth: Birth, info: OpInfo, bound: dict[str, Any] | None) -> None:
+    def behind_cast(self, operand: torch.Tensor, site: Site) -> Callable[[], Draft | None] | None:
+        trace, verdicts = self._tracker.of(operand), self._monitor.part(Verdicts)
+        if trace is None or trace.source.kind != "produced":
+            return None
+        damage = Damage(trace, "a cast to an integer, whose result is used", site)
+        return lambda: None if damage.trace.source.tested else verdicts.draft(damage, "error")
+
+    def is_tested(self, run: Run) -> Callable[[], bool] | None:
+        """The Inf may be gone by now, as a norm's is from the factor that clipping makes of it."""
+        single = [each for each in run.operands if each.numel() == 1]
+        trace = foremost(map(self._tracker.of, single))
+        source = trace.source if trace else self._latest_scalar
+        return None if source is None or not single else lambda: source.tested
+
+    def _found(self, event: SourceFound) -> None:
+        source, info, _ = event
+        self._latest_scalar = source if source.evidence.result.shape == () else None
         verdict = self._verdict
         if verdict.info is info and verdict.ops_seen + 1 == self._monitor.ops_seen:
             cause = verdict.cause
         else:
-            birth.fault = birth.fault or _overflow_by_ranges(birth.evidence)
-            cause = None if birth.fault else self._eps_nearby(birth)
-        cause = cause or _typed_in(birth.parent)
+            source.fault = source.fault or _overflow_by_ranges(source.evidence)
+            cause = None if source.fault else self._eps_nearby(source)
         if cause is None:
             return
         cause.site.pin_module()
-        birth.fault = cause.fault
-        place, blamed = birth.hop.site.location, cause.site.location
+        source.fault = cause.fault
+        place, blamed = source.hop.site.location, cause.site.location
         if place and blamed and (place.file, place.line) != (blamed.file, blamed.line):
-            effect = Remark("effect", f"`{info.name}` then gives {birth.hop.holds}, at", place)
-            birth.fault = dataclasses.replace(cause.fault, remarks=(effect,))
-        birth.hop = birth.hop._replace(site=cause.site, op=cause.op)
+            effect = Remark("effect", f"`{info.name}` then gives {source.hop.holds}, at", place)
+            source.fault = dataclasses.replace(cause.fault, remarks=(effect,))
+        source.hop = source.hop._replace(site=cause.site, op=cause.op)
 
-    def _eps_nearby(self, birth: Birth) -> LostValue | None:
-        if not self._eps_by_function or birth.evidence.result.dtype != "float16":
+    def _eps_nearby(self, source: Source) -> LostValue | None:
+        if not self._eps_by_function or source.evidence.result.dtype != "float16":
             return None
-        if causes.explain(birth.evidence).code not in NEEDS_AN_EPS:
+        if causes.explain(source.evidence).code not in NEEDS_AN_EPS:
             return None
-        return self._eps_by_function.get(_function_of(birth.hop.site))
-
-
-def _typed_in(parent: Birth | None) -> LostValue | None:
-    """`x[mask] = -1e9` is -inf before any op runs, so only its source line tells."""
-    if parent is None or parent.evidence.result.dtype != "float16":
-        return None
-    place = parent.hop.site.location
-    source = (place.source or "") if place else ""
-    if "inf" in source or (value := float_faults.literal_beyond(source, torch.float16)) is None:
-        return None
-    fault = float_faults.constant_overflow(value, torch.float16)
-    return LostValue(fault, parent.hop.site, parent.hop.op, parent.hop.phase)
+        return self._eps_by_function.get(_function_of(source.hop.site))
 
 
 def _function_of(site: Site) -> object:

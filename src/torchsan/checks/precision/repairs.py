@@ -1,7 +1,5 @@
 """`--fix`: puts true values into a result, and into its gradient, or lets the error stand."""
 
-from __future__ import annotations
-
 import dataclasses
 import weakref
 from typing import Any
@@ -10,7 +8,7 @@ from torch import Tensor
 
 from torchsan._compat import autograd, backward
 from torchsan.checks.precision.lost import LostValue
-from torchsan.checks.precision.wide_copies import Twin
+from torchsan.checks.precision.wide_copies import WideCopy
 from torchsan.core.monitor import Monitor
 from torchsan.findings import Remark
 
@@ -26,7 +24,7 @@ NOT_REPAIRED = Remark(
 
 def report_lost(monitor: Monitor, cause: LostValue, **changes: Any) -> None:
     fault = dataclasses.replace(cause.fault, **changes)
-    monitor.report(fault, cause.site, op=cause.op, phase=cause.phase)
+    monitor.reporter.report(fault, cause.site, op=cause.op, phase=cause.phase)
 
 
 def note_repair(monitor: Monitor, cause: LostValue) -> None:
@@ -51,7 +49,7 @@ class Repairs:
         actual.copy_(true.to(actual.dtype).where(where, actual))
         note_repair(self._monitor, cause)
 
-    def carried(self, cause: LostValue, result: Tensor, twin: Twin | None) -> None:
+    def carried(self, cause: LostValue, result: Tensor, copy: WideCopy | None) -> None:
         """`cause` went through the running op, whose gradient may need computing wider too."""
         if not autograd.in_backward():
             own = autograd.next_sequence_number() - 1
@@ -60,8 +58,8 @@ class Repairs:
                     self._nodes[number] = cause
             while len(self._nodes) > MOST_NODES:
                 del self._nodes[next(iter(self._nodes))]
-        elif twin and cause.repaired and not self._monitor.scaling and result.isinf().any():
-            gradient = weakref.ref(twin)
+        elif copy and cause.repaired and not self._monitor.scaling and result.isinf().any():
+            gradient = weakref.ref(copy)
             backward.after_this_pass(lambda: self._refuse_if_kept(gradient, cause))
 
     def of_running_node(self) -> LostValue | None:
@@ -70,7 +68,7 @@ class Repairs:
         cause = node and self._nodes.get(autograd.sequence_number(node))
         return cause if cause and cause.repaired else None
 
-    def _refuse_if_kept(self, gradient: weakref.ref[Twin], cause: LostValue) -> None:
+    def _refuse_if_kept(self, gradient: weakref.ref[WideCopy], cause: LostValue) -> None:
         """An Inf that outlives the pass is in a gradient, not in one of its intermediates."""
         if gradient() is not None:
             with self._monitor.checking():

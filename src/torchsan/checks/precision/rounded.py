@@ -3,24 +3,22 @@
 As a feature or a weight, a rounded integer is ordinary rounding, and is not reported.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchsan._compat.ops import CASTS
 from torchsan.checks.precision import dtypes, integer_faults
+from torchsan.checks.precision.held import HeldLosses
 from torchsan.checks.precision.integer_faults import COMPARISONS
 from torchsan.checks.precision.lost import LostValue
 from torchsan.checks.precision.runs import Run, cast_dtypes, ends, first, largest, made_by, share_of
-from torchsan.checks.precision.suspects import Suspects
-from torchsan.checks.precision.wide_copies import Twins
+from torchsan.checks.precision.wide_copies import WideCopies
 from torchsan.checks.precision.wraps import WIDENED
-from torchsan.core.fault import Fault
+from torchsan.core.events import PreconditionBroken, ValueRead
 from torchsan.core.monitor import Monitor
 
 NARROW = dtypes.SIXTEEN_BIT | {torch.float32}
@@ -36,6 +34,8 @@ TELLS_APART = frozenset(("_unique2", "unique_consecutive", "isin"))
 ORDERS = frozenset(("argmax", "argmin", "searchsorted", "bucketize"))
 MOST_HOPS = 4
 VISIBLE_ERROR = 0.1
+FEWEST_ROUNDED = 3
+NOT_IDS = "they are sizes whose last digits do not matter, and not ids"
 
 
 class Rounded(NamedTuple):
@@ -49,14 +49,14 @@ class Rounded(NamedTuple):
 
 
 class RoundedIntegers:
-    def __init__(self, monitor: Monitor, twins: Twins, suspects: Suspects) -> None:
+    def __init__(self, monitor: Monitor, copies: WideCopies, held: HeldLosses) -> None:
         self._monitor = monitor
-        self._twins = twins
-        self._suspects = suspects
+        self._copies = copies
+        self._held = held
         self._overshoot: tuple[float, LostValue] | None = None
         """The last integer that rounding took past the largest true one."""
-        monitor.hooks.index_refused.append(self._index_refused)
-        monitor.hooks.value_leaves.append(self._value_leaves)
+        monitor.events.subscribe(PreconditionBroken, self._index_refused)
+        monitor.events.subscribe(ValueRead, self._value_read)
 
     def wants(self, run: Run) -> bool:
         if run.carried:
@@ -106,7 +106,7 @@ class RoundedIntegers:
                 is_count = run.name == "sum"
                 is_ramp = not sources or made_by(self._monitor.origins, source, "arange")
                 if merges and is_ramp and not is_count:
-                    self._suspects.accuse(cause)
+                    self._held.hold(cause)
                 # `/` between integers stands for `//` often enough to be taken for a cast.
                 computes = run.name in ARITHMETIC and not run.dtypes <= LARGE_INTEGERS
                 self._carry(actual, outputs[0], Rounded(cause, merges, int(computes), is_count))
@@ -116,7 +116,7 @@ class RoundedIntegers:
         name, cause = run.name, earlier.cause
         if name in TELLS_APART:
             if earlier.merges and not earlier.is_count:
-                self._suspects.accuse(cause, "values that differed are taken for the same")
+                self._held.hold(cause, "values that differed are taken for the same")
             return
         passes_on = bool(run.info.moved) or name in KEEPS_INTEGERS
         if not (passes_on or name in ARITHMETIC | PERIODIC | COMPARISONS | ORDERS):
@@ -126,39 +126,40 @@ class RoundedIntegers:
             return
         exact = outputs[0]
         if damage := _damage(run, actual, exact, earlier):
-            self._suspects.accuse(cause, damage)
+            self._held.hold(cause, damage)
             if actual.dtype in dtypes.INTEGERS and ends(actual)[1] > ends(exact)[1]:
                 self._overshoot = ends(actual)[1], cause
         elif name not in PERIODIC and earlier.hops < MOST_HOPS:
-            passes_on |= name in ("add", "sub") and len(run.operands) == 1 and _is_whole(exact)
+            is_shift = name in ("add", "sub") and len(run.operands) == 1 and _is_whole(exact)
+            passes_on |= is_shift and not (earlier.is_count and name == "sub")
             self._carry(actual, exact, earlier._replace(hops=earlier.hops + (not passes_on)))
 
     def _carry(self, actual: Tensor, exact: Tensor, rounded: Rounded) -> None:
         if actual.dtype in dtypes.FLOATS and all(map(math.isfinite, ends(actual))):
-            self._twins.attach(actual, exact, actual != exact, rounded)
+            self._copies.attach(actual, exact, actual != exact, rounded)
 
-    def _value_leaves(self, tensor: Tensor, words: str) -> None:
-        carried = self._twins.carried_by(tensor) if self._twins.alive else None
+    def _value_read(self, event: ValueRead) -> None:
+        tensor, words = event.tensor, event.words
+        carried = self._copies.carried_by(tensor) if self._copies.alive else None
         if carried is None or not isinstance(rounded := carried.cause, Rounded):
             return
         self._read(rounded, words)
         if rounded.hops or tensor.dtype is not torch.float32 or rounded.is_count:
             return
         if rounded.merges:
-            self._suspects.accuse(rounded.cause, f"values that differed are equal in {words}")
-        elif integer_faults.names_ids(rounded.cause.site.location):
-            self._suspects.accuse(rounded.cause, f"the rounded id reaches {words}")
+            self._held.hold(rounded.cause, f"values that differed are equal in {words}")
+        elif event.to == "python" and (~carried.values.isnan()).sum() >= FEWEST_ROUNDED:
+            self._held.hold(rounded.cause, f"the rounded values reach {words}", NOT_IDS)
 
     def _read(self, rounded: Rounded, words: str) -> None:
-        """Python's `int` is a cast back too."""
-        if not rounded.hops and integer_faults.reads_integers(self._monitor.sites.here().location):
-            self._suspects.accuse(rounded.cause, f"it is taken for an integer in {words}")
+        if rounded.is_count and not rounded.hops:
+            self._held.hold(rounded.cause, f"the count reaches {words}", "it need not be exact")
 
-    def _index_refused(self, refusal: Fault, **how: Any) -> bool:
+    def _index_refused(self, refusal: PreconditionBroken) -> bool:
         """Timestep 999 is 1000 in bfloat16, which is one past the table."""
         value, cause = self._overshoot or (None, None)
-        is_past = refusal.details.get("value") == value
-        return cause is not None and is_past and self._suspects.convict(cause, refusal, **how)
+        is_past = refusal.fault.details.get("value") == value
+        return cause is not None and is_past and self._held.explain_refusal(cause, refusal)
 
 
 def _is_whole(values: Tensor) -> bool:

@@ -1,7 +1,5 @@
 """Rounding that is no longer small: lost addends, and ops that stray from a wider dtype."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 

@@ -1,7 +1,5 @@
 """One call of an op, which can be run again in a wider dtype."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol, TypeVar
@@ -10,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
-from torchsan._compat.ops import ONLY_FIRST_RESULT, OpInfo
+from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.precision.wide_copies import Carried
 from torchsan.core.origins import Origins
@@ -123,7 +121,7 @@ class Run:
     def _outputs(self, bound: dict[str, Any], result: Any) -> list[Tensor]:
         written = self._written(bound)
         fresh = [new for new in tensors_in(result) if not any(new is old for old in written)]
-        return (fresh[:1] if self.name in ONLY_FIRST_RESULT else fresh) + written
+        return (fresh[:1] if self.info.has_scratch_results else fresh) + written
 
 
 class Observer(Protocol):

@@ -1,7 +1,5 @@
 """`--shadow`: runs each op again in the next wider dtype, from the same operands."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +11,7 @@ from torchsan._compat import autograd
 from torchsan.checks.precision import dtypes, lost, rounding
 from torchsan.checks.precision.rounding import ModuleError
 from torchsan.checks.precision.runs import Run, first, largest
+from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
 from torchsan.findings import Phase
@@ -76,7 +75,7 @@ class Shadow:
         self._monitor = monitor
         self._first: Stray | None = None
         self._worst: dict[str, ModuleError] = {}
-        monitor.hooks.finish.append(self._finish)
+        monitor.events.subscribe(Ending, self._finish)
 
     def wants(self, run: Run) -> bool:
         return (
@@ -108,12 +107,12 @@ class Shadow:
         if module not in self._worst or row.roundings > self._worst[module].roundings:
             self._worst[module] = row
         strays = row.roundings > MOST_ROUNDINGS and worst > LEAST_ERROR
-        if strays and self._first is None and not monitor.ignores("shadow-mismatch", site):
+        if strays and self._first is None and not monitor.reporter.ignores("shadow-mismatch", site):
             name, (exact, got) = run.name, first(error == worst, true, actual)
             self._first = Stray(
                 site,
                 run.info.label,
-                monitor.phase(),
+                monitor.thread.phase(),
                 monitor.session.step,
                 lambda table: rounding.strayed(name, exact, got, dtype, wide, table),
             )
@@ -132,10 +131,10 @@ class Shadow:
         is_mask = cause.is_margin and not actual.isnan().any()
         return error if is_mask else error.masked_fill(broken, math.inf)
 
-    def _finish(self, ending: BaseException | None) -> None:
+    def _finish(self, event: Ending) -> None:
         if (stray := self._first) is None:
             return
         table = sorted(self._worst.values(), key=lambda row: -row.roundings)[:SHOWN_MODULES]
-        self._monitor.report(
+        self._monitor.reporter.report(
             stray.fault(table), stray.site, op=stray.op, phase=stray.phase, step=stray.step
         )

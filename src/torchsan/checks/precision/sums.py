@@ -1,7 +1,5 @@
 """Addends that are too small for what they are added to, and get lost step after step."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import statistics
@@ -13,8 +11,10 @@ from torch import Tensor
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.precision import dtypes, rounding
 from torchsan.checks.precision.runs import Run, first, largest
+from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
+from torchsan.core.tags import Tag
 from torchsan.findings import Phase
 
 UPDATES = frozenset(
@@ -60,18 +60,22 @@ Links = dict[Site, int]
 
 
 class RunningSums:
-    def __init__(self, monitor: Monitor, mark: str) -> None:
+    def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._mark = mark
-        self._step_mark = mark + "_step"
+        self._links_tag: Tag[Links] = monitor.tags.declare("sum")
+        self._steps: Tag[list[Site]] = monitor.tags.declare("sum_step")
         """On the difference between two states of a sum: the lines that add to that sum."""
         self._tallies: dict[Site, Tally] = {}
-        monitor.hooks.finish.append(self._finish)
+        monitor.events.subscribe(Ending, self._finish)
 
     def wants(self, run: Run) -> bool:
         if not run.dtypes & dtypes.SIXTEEN_BIT:
             is_counter = run.name == "add" and run.operands[0].numel() == 1
-            return is_counter and torch.float32 in run.dtypes and self._monitor.phase() == "forward"
+            return (
+                is_counter
+                and torch.float32 in run.dtypes
+                and self._monitor.thread.phase() == "forward"
+            )
         if self._monitor.thread.in_optimizer:
             # Its moments lose addends too, and forget them by design.
             return run.name in UPDATES and run.operands[0].requires_grad
@@ -85,7 +89,7 @@ class RunningSums:
         only_decays = _is_decay(run) and self._links(run.operands[0]).keys() <= {site}
         if run.name in PASSES_ON and not only_decays:
             if len(run.outputs) == 1 and (run.name != "mul" or len(run.operands) == 1):
-                self._link(run.outputs[0], self._links(run.operands[PASSES_ON[run.name]]))
+                self._links_tag.set(run.outputs[0], self._links(run.operands[PASSES_ON[run.name]]))
             return
         self._notice_compensation(run)
         totals = list(tensors_in(run.bound["self"]))
@@ -96,33 +100,28 @@ class RunningSums:
             links = dict(self._links(total))
             links[site] = links.pop(site, 0) + 1
             steps = max(steps, links[site])
-            self._link(output, dict(list(links.items())[-MOST_LINKS:]))
+            self._links_tag.set(output, dict(list(links.items())[-MOST_LINKS:]))
         if steps > 1 and (tally := self._tally(run, site)) and not tally.settled:
             self._count(run, tally, totals, steps)
 
     def _notice_compensation(self, run: Run) -> None:
         """Kahan's summation takes the old total from the new, and sets that against the addend."""
         for operand in run.operands:
-            for site in getattr(operand.untyped_storage(), self._step_mark, ()):
+            for site in self._steps.get(operand) or ():
                 if site in self._tallies:
                     self._tallies[site].settled = True
         if run.name == "sub" and len(run.operands) == 2:
             old, new = map(self._links, run.operands)
             stepped = [site for site in old.keys() & new.keys() if abs(old[site] - new[site]) == 1]
-            setattr(run.outputs[0].untyped_storage(), self._step_mark, stepped)
+            self._steps.set(run.outputs[0], stepped)
 
     def _links(self, tensor: Tensor) -> Links:
-        if tensor.layout is not torch.strided:
-            return {}
-        return getattr(tensor.untyped_storage(), self._mark, {})
-
-    def _link(self, tensor: Tensor, links: Links) -> None:
-        setattr(tensor.untyped_storage(), self._mark, links)
+        return self._links_tag.get(tensor) or {}
 
     def _tally(self, run: Run, site: Site) -> Tally | None:
         if site not in self._tallies and len(self._tallies) < MOST_TALLIES:
             dtype = run.outputs[0].dtype
-            self._tallies[site] = Tally(site, run.info.label, self._monitor.phase(), dtype)
+            self._tallies[site] = Tally(site, run.info.label, self._monitor.thread.phase(), dtype)
         return self._tallies.get(site)
 
     def _count(self, run: Run, tally: Tally, totals: list[Tensor], steps: int) -> None:
@@ -161,9 +160,9 @@ class RunningSums:
         fault = rounding.lost_update(tally.kind, share, tally.steps, *tally.example, tally.dtype)
         if tally.kind == "weights" and loss_falls(self._monitor):
             fault = dataclasses.replace(fault, severity="note")
-        self._monitor.report(fault, tally.site, op=tally.op, phase=tally.phase)
+        self._monitor.reporter.report(fault, tally.site, op=tally.op, phase=tally.phase)
 
-    def _finish(self, ending: BaseException | None) -> None:
+    def _finish(self, event: Ending) -> None:
         for tally in self._tallies.values():
             self._judge(tally)
 
@@ -205,4 +204,4 @@ class ScatteredSums:
             if stalled.any():
                 exact, got = first(stalled, true, actual)
                 fault = rounding.stalled_sum(run.name, exact, got, actual.dtype)
-                self._monitor.report(fault, op=run.info.label)
+                self._monitor.reporter.report(fault, op=run.info.label)

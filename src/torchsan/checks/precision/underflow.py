@@ -1,7 +1,5 @@
 """Where a 16-bit result rounds to 0 or to 1. That is no fault, until a NaN or Inf comes of it."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from typing import NamedTuple
@@ -42,7 +40,11 @@ class Underflow(NamedTuple):
 
 def may_start(monitor: Monitor, run: Run) -> bool:
     """Gradients, an optimizer's moments and a few of any model's weights underflow all the time."""
-    if not run.outputs or run.outputs[0].numel() > MOST_ELEMENTS or monitor.phase() != "forward":
+    if (
+        not run.outputs
+        or run.outputs[0].numel() > MOST_ELEMENTS
+        or monitor.thread.phase() != "forward"
+    ):
         return False
     actual = run.outputs[0]
     if run.name == "_to_copy":

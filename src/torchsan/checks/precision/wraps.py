@@ -4,11 +4,9 @@ A wrap is meant if its bits go on into a mask, a shift or a remainder, or if a l
 It is a fault if the value is used as a number.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +14,9 @@ from torch import Tensor
 from torchsan._compat.ops import CASTS
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.precision import dtypes, integer_faults, intended_wraps
+from torchsan.checks.precision.held import HeldLosses
 from torchsan.checks.precision.integer_faults import COMPARISONS, LEFT_SHIFTS
-from torchsan.checks.precision.lost import CLAMPS, CONSTANTS, WRITERS, LostValue
-from torchsan.checks.precision.nan_causes import NanCauses
+from torchsan.checks.precision.lost import CLAMPS, CONSTANTS, WRITERS, LostValue, NanCauses
 from torchsan.checks.precision.runs import (
     SELECTORS,
     Run,
@@ -28,8 +26,8 @@ from torchsan.checks.precision.runs import (
     first,
     share_of,
 )
-from torchsan.checks.precision.suspects import Suspects
-from torchsan.checks.precision.wide_copies import Twins
+from torchsan.checks.precision.wide_copies import WideCopies
+from torchsan.core.events import PreconditionBroken, ValueRead
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 
@@ -62,21 +60,21 @@ class Tainted(NamedTuple):
     cause: LostValue
     hops: int
     knows_truth: bool
-    """Whether the twin holds what the floats would have been, and not only marks them."""
+    """Whether the copy holds what the floats would have been, and not only marks them."""
 
 
 class Wraps:
     def __init__(
-        self, monitor: Monitor, twins: Twins, suspects: Suspects, nan_causes: NanCauses
+        self, monitor: Monitor, copies: WideCopies, held: HeldLosses, nan_causes: NanCauses
     ) -> None:
         self._monitor = monitor
-        self._twins = twins
-        self._suspects = suspects
+        self._copies = copies
+        self._held = held
         self._nan_causes = nan_causes
         self._entering: tuple[int, list[Wrapped]] = -1, []
         """The wraps among the operands of an op, and how many ops came before it."""
-        monitor.hooks.value_leaves.append(self._value_leaves)
-        monitor.hooks.index_refused.append(self._index_refused)
+        monitor.events.subscribe(ValueRead, self._value_read)
+        monitor.events.subscribe(PreconditionBroken, self._index_refused)
 
     def wants(self, run: Run) -> bool:
         if run.carries((Wrapped, Tainted)):
@@ -116,30 +114,29 @@ class Wraps:
         wrong = _differs(actual, exact)
         site, origins = self._monitor.sites.here(), self._monitor.origins
         is_shift = run.name in LEFT_SHIFTS
-        if not wrong.any() or self._suspects.is_cleared(site):
+        if not wrong.any() or self._held.is_intended(site):
             return
-        if is_shift and intended_wraps.of_a_shift(run, site.location, origins):
+        if is_shift and intended_wraps.of_a_shift(run, origins):
             return
         true, got = first(wrong, exact, actual)
         fault = _fault(run, true, got, actual.dtype)
         fault = dataclasses.replace(fault, label=share_of(wrong, "do not fit"))
-        if not is_shift and intended_wraps.at_the_wrap(run, wrong, site.location, origins):
+        if not is_shift and intended_wraps.at_the_wrap(run, wrong, origins):
             fault = dataclasses.replace(fault, severity="note")
         is_difference = run.name == "sub" and len(run.operands) == 2
         cause = LostValue.here(self._monitor, run, fault)
         if run.name in CASTS and not math.isfinite(true):
-            trail = self._monitor.trails.of(cast_source(run))
-            cause.trail = trail if trail and trail.birth.kind == "accident" else None
+            cause.deeper = self._nan_causes.behind_cast(cast_source(run), site)
         wrapped = Wrapped(cause, intended_wraps.offset_of(run), is_difference)
-        self._twins.attach(actual, exact.nan_to_num(math.inf), wrong, wrapped)
+        self._copies.attach(actual, exact.nan_to_num(math.inf), wrong, wrapped)
 
     def _follow(self, run: Run, wrapped: Wrapped) -> None:
         cause = wrapped.cause
         if run.name in READS_NO_VALUES:
             return
-        if intended_wraps.by_its_use(run, cause):
+        if intended_wraps.by_its_use(run, cause, self._monitor.origins):
             for each in run.causes(Wrapped):
-                self._suspects.clear(each.cause)
+                self._held.dismiss(each.cause)
             return
         selectors = tensors_in([run.bound.get(name) for name in SELECTORS])
         selects = any(id(each) in run.carried for each in selectors)
@@ -151,50 +148,52 @@ class Wraps:
                 wrong = _differs(actual, exact)
                 if not wrong.any():
                     if run.name in SUMS | CASTS:
-                        self._suspects.clear(cause)
+                        self._held.dismiss(cause)
                     return
                 if actual.dtype is not torch.bool:
-                    self._twins.attach(actual, exact, wrong, wrapped)
+                    self._copies.attach(actual, exact, wrong, wrapped)
                     return
         if intended_wraps.as_a_range_test(run, wrapped.offset):
-            self._suspects.accuse(cause)
+            self._held.hold(cause)
             return
         use = "a cast to float" if run.name in CASTS else f"`{run.name.strip('_')}`"
-        self._suspects.accuse(cause, f"the wrong value goes into {use}")
+        self._held.hold(cause, f"the wrong value goes into {use}")
         self._taint(run, cause, 0, knows_truth=True)
 
     def _taint(self, run: Run, cause: LostValue, hops: int, knows_truth: bool) -> None:
-        if cause.fault.severity == "note" or self._suspects.is_cleared(cause.site):
+        if cause.fault.severity == "note" or self._held.is_intended(cause.site):
             return
         self._nan_causes.blame(run, cause)
         again = knows_truth and run.name in SCALINGS | ANGLES
         exact = run.again(WIDENED, torch.float64, (Wrapped, Tainted)) if again else None
         if exact and run.name in ANGLES and _is_same_angle(run.outputs[0], exact[0]):
-            self._suspects.clear(cause)
+            self._held.dismiss(cause)
             return
         tainted = Tainted(cause, hops + 1, knows_truth=bool(exact))
         for output, true in zip(run.outputs, exact or run.outputs, strict=False):
             if output.dtype in dtypes.FLOATS and hops < MOST_HOPS:
-                self._twins.attach(output, true, output.isfinite(), tainted)
+                self._copies.attach(output, true, output.isfinite(), tainted)
 
-    def _index_refused(self, refusal: Fault, **how: Any) -> bool:
+    def _index_refused(self, refusal: PreconditionBroken) -> bool:
         """An index that wrapped below 0 is refused for its wrap, not for the size of the table."""
         ops_seen, wrapped = self._entering
         if ops_seen != self._monitor.ops_seen or not wrapped:
             return False
         cause = wrapped[0].cause
-        if not math.isfinite(cause.fault.details["value"]) or refusal.details.get("value", 0) >= 0:
+        if (
+            not math.isfinite(cause.fault.details["value"])
+            or refusal.fault.details.get("value", 0) >= 0
+        ):
             return False
-        return self._suspects.convict(cause, refusal, **how)
+        return self._held.explain_refusal(cause, refusal)
 
-    def _value_leaves(self, tensor: Tensor, words: str) -> None:
-        carried = self._twins.carried_by(tensor) if self._twins.alive else None
+    def _value_read(self, event: ValueRead) -> None:
+        tensor, words = event.tensor, event.words
+        carried = self._copies.carried_by(tensor) if self._copies.alive else None
         if carried and isinstance(wrapped := carried.cause, Wrapped):
-            place = self._monitor.sites.here().location
-            # Differences that leave as raw bytes are a delta code, which its reader adds up again.
-            is_code = wrapped.is_difference and integer_faults.writes_bytes(place)
-            damage = None if is_code else f"the wrong value reaches {words}"
-            self._suspects.accuse(wrapped.cause, damage)
+            is_code = wrapped.is_difference and event.to in ("python", "numpy")
+            unless = "the differences are a delta code that is added up again" if is_code else None
+            self._held.hold(wrapped.cause, f"the wrong value reaches {words}", unless)
 
 
 class ComparedConstants:
@@ -217,7 +216,7 @@ class ComparedConstants:
                 run.name, run.bound["other"], run.operands[0].dtype
             )
             fault = dataclasses.replace(fault, label=share_of(wrong, "get the wrong answer"))
-            self._monitor.report(fault, op=run.info.label)
+            self._monitor.reporter.report(fault, op=run.info.label)
 
 
 def _unwrapped(run: Run) -> Tensor | None:
