@@ -84,6 +84,12 @@ class ValueRead(NamedTuple):
         return _DESTINATIONS[self.to]
 
 
+class OpsWanted(NamedTuple):
+    """At `watch`, a family asks to see every op until the next update, or until `ops` were seen."""
+
+    ops: int = 20_000
+
+
 class PreconditionChecked(NamedTuple):
     """A rule is about to be checked."""
 

@@ -57,6 +57,7 @@ class Watcher:
         self._in_opening = monitor.session.has_opening
         self._for_opening = ExitStack()
         self._steps_in_full = False
+        self._wanted_until = 0
 
     def install(self) -> None:
         monitor, on = self._monitor, self._monitor.events.subscribe
@@ -70,6 +71,7 @@ class Watcher:
         on(events.BatchFetched, lambda event: self._batch_fetched(*event))
         on(events.ModuleCalled, lambda event: self._outermost_call(*event))
         on(events.BackwardEnded, lambda event: self._window.trained_on())
+        on(events.OpsWanted, self._ops_wanted)
         on(UpdateJudged, self._judged)
         on(events.UpdateEnded, self._after_update)
         on(events.ValueRead, self._value_read)
@@ -85,18 +87,23 @@ class Watcher:
         asked = settings.full_from is not None and monitor.session.step >= settings.full_from
         closely = asked or self._search is not None
         monitor.sees_ops = closely or self._always_full or self._in_opening
+        monitor.sees_ops |= monitor.ops_seen < self._wanted_until
         if closely != self._steps_in_full:
             self._steps_in_full = closely
             self._eager.close()
             if closely:
                 self._eager.enter_context(torch.compiler.set_stance("force_eager"))
 
+    def _ops_wanted(self, event: events.OpsWanted) -> None:
+        self._wanted_until = self._monitor.ops_seen + event.ops
+        self._set_level()
+
     def _batch_fetched(self, dataset: object, content: Any) -> None:
         if self._search is None:
             self._window.keep_batch(dataset, content)
 
     def _outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._in_opening:
+        if self._in_opening or self._wanted_until:
             self._set_level()
             self._monitor.look()
         if not (module.training and torch.is_grad_enabled()):
@@ -192,7 +199,7 @@ class Watcher:
         self._step_ended()
 
     def _step_ended(self) -> None:
-        search = self._search
+        search, self._wanted_until = self._search, 0
         if search is None or not search.replays:
             self._window.clear()
         if search is not None:
