@@ -56,7 +56,7 @@ def test_names():
         (
             "guard",
             "(level=None, fix=None, *, ignore=None, keep_going=None, shadow=None, "
-            "target=None, repro=None, rescue=None, full_from=None)",
+            "target=None, repro=None, rescue=None, full_from=None, strict=None)",
         ),
         ("ignore", "(*codes)"),
         ("preflight", "(model, loader)"),
@@ -82,7 +82,7 @@ def test_commands_and_flags():
     }
     assert flags == {
         "run": "--level --report --fix --repro --target --shadow --keep-going --full-from "
-        "--rescue --ignore --pdb -m",
+        "--rescue --ignore --strict --pdb -m",
         "explain": "--report",
         "codes": "",
     }
@@ -102,6 +102,7 @@ def test_settings():
         "pdb": True,
         "rescue": "folder",
         "opening-ops": 0,
+        "strict": True,
     }
     loaded = dataclasses.astuple(Settings().updated(stored))
     assert json.loads(json.dumps(loaded)) == list(stored.values())

@@ -21,6 +21,10 @@ FAMILIES = {
 """In the order of their installation, each with the words for it when it has to stay off."""
 
 
+def names() -> list[str]:
+    return [package.rpartition(".")[2] for package in FAMILIES]
+
+
 def has(name: str) -> bool:
     return f"torchsan.checks.{name}" in FAMILIES
 

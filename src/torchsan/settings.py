@@ -34,6 +34,7 @@ class Settings:
     pdb: bool = False
     rescue: str | None = None
     opening_ops: int = 50_000
+    strict: bool = False
 
     def updated(self, changes: Mapping[str, Any]) -> Settings:
         """A copy with `changes`, each checked. Names take `-` or `_`; None changes nothing."""
@@ -53,7 +54,7 @@ def _checked(name: str, value: Any) -> Any:
             require(value in LEVELS, " or ".join(map(repr, LEVELS)))
         case "target":
             require(value in TARGETS, " or ".join(map(repr, TARGETS)))
-        case "fix" | "shadow" | "keep-going" | "pdb":
+        case "fix" | "shadow" | "keep-going" | "pdb" | "strict":
             require(isinstance(value, bool), "true or false")
         case "full-from" | "opening-ops":
             require(type(value) is int and value >= 0, "a whole number from 0 up")
@@ -71,8 +72,9 @@ def _checked(name: str, value: Any) -> Any:
 
 
 def known_codes(*names: str) -> tuple[str, ...]:
+    """The codes among `names`, with each family's name replaced by its codes."""
     try:
-        return tuple(catalogue.lookup(name).name for name in names)
+        return tuple(code for name in names for code in catalogue.named_by(name))
     except ValueError as error:
         raise SettingsError(str(error)) from None
 

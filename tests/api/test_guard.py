@@ -106,6 +106,33 @@ def test_ignore_drops_what_is_produced_inside_it():
     assert findings_of(bad_loss, ignore="log-of-zero") == []
 
 
+def test_a_family_stands_for_its_codes():
+    def commented():
+        torch.zeros(1, requires_grad=True).log().sum().backward()  # torchsan: ignore[nonfinite]
+
+    assert findings_of(commented) == []
+    assert findings_of(bad_loss, ignore="nonfinite") == []
+    assert findings_of(torchsan.ignore("nonfinite")(bad_loss)) == []
+    assert error_of(bad_loss, ignore=["index", "precision"]).code == "log-of-zero"
+    with pytest.raises(ValueError, match="did you mean `precision`"):
+        torchsan.guard(ignore="precison")
+
+
+def test_strict_raises_a_warning_once_the_block_has_run():
+    ran = []
+
+    def program():
+        ran.append(torch.eye(2).long() @ torch.eye(2).long())
+        ran.append("the end")
+
+    assert error_of(program, target="cuda", strict=True).severity == "warning"
+    assert ran[-1] == "the end"
+    assert len(findings_of(program, target="cuda")) == 1
+    with pytest.raises(KeyError) as own, torchsan.guard(target="cuda", strict=True):
+        {}[program()]
+    assert not isinstance(own.value, torchsan.SanitizerError)
+
+
 def test_a_comment_silences_its_line_and_its_code_only():
     weight = torch.zeros(1, requires_grad=True)
 

@@ -155,6 +155,15 @@ def test_keep_going_reports_both_faults_and_finishes(run):
     ]
 
 
+def test_strict_fails_a_run_that_has_a_warning(run):
+    source = "import torch\ntorch.eye(2).long() @ torch.eye(2).long()\nprint('the end')"
+    strict = run(source, "--target", "cuda", "--strict")
+    assert (strict.status, strict.stdout) == (66, "the end\n")
+    assert [finding["severity"] for finding in strict.findings] == ["warning"]
+    assert run(source, "--target", "cuda").status == 0
+    assert run(source, "--target", "cuda", "--strict", "--ignore", "kernel").status == 0
+
+
 def test_pdb_opens_in_the_users_frame(run):
     outcome = run(BAD_ID, "--pdb", stdin="p ids.tolist(), type(self).__name__\nq\n")
     assert "([3, 4, 5], 'Model')" in outcome.stdout

@@ -82,6 +82,14 @@ def test_the_magic_sets_options_for_one_cell(execute):
     assert "3 | (w / w)" in execute(f"%%torchsan\n{NAN_LOSS}").error
 
 
+def test_strict_fails_a_cell_that_has_a_warning(execute):
+    source = "(torch.eye(2).long() @ torch.eye(2).long()).sum()"
+    assert execute(f"%%torchsan --target cuda\n{source}").status == "ok"
+    cell = execute(f"%%torchsan --target cuda --strict\n{source}")
+    assert (cell.status, cell.result) == ("error", "tensor(2)")
+    assert cell.error.startswith("warning[missing-on-target]")
+
+
 @pytest.mark.parametrize("options", ["--level fast", "--fast", "--ignore fast"])
 def test_a_wrong_option_is_named_and_the_cell_does_not_run(execute, options):
     cell = execute(f"%%torchsan {options}\n'reached'")

@@ -112,6 +112,24 @@ def test_level():
     assert "'fast'" in wrong.stderr
 
 
+@pytest.mark.slow
+def test_strict_fails_the_tests_that_have_a_warning(tmp_path):
+    source = """
+import pytest, torch
+@pytest.mark.torchsan(target="cuda")
+def test_warned():
+    torch.eye(2).long() @ torch.eye(2).long()
+@pytest.mark.torchsan(target="cuda", keep_going=True)
+def test_keeps_going():
+    test_warned()
+@pytest.mark.torchsan(target="cuda", strict=False)
+def test_lenient():
+    test_warned()
+"""
+    done = run_pytest(tmp_path, source, "--torchsan-strict")
+    assert failed(done) == {"test_warned", "test_keeps_going"}
+
+
 def test_it_loads_nothing_when_off(tmp_path):
     source = """
 import sys

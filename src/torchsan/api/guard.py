@@ -42,6 +42,7 @@ class guard:
         repro: str | Path | None = None,
         rescue: str | Path | None = None,
         full_from: int | None = None,
+        strict: bool | None = None,
     ) -> None:
         if callable(level):
             raise TypeError("as a decorator, guard needs parentheses: `@torchsan.guard()`")
@@ -56,6 +57,7 @@ class guard:
                 "repro": repro and str(repro),
                 "rescue": rescue and str(rescue),
                 "full_from": full_from,
+                "strict": strict,
             }
         )
         self._session: Session | None = None
@@ -64,6 +66,9 @@ class guard:
     def findings(self) -> list[Finding]:
         """In the order found. An error that the program caught is a note."""
         return self._session.ledger.findings if self._session else []
+
+    def _failures(self) -> list[Finding]:
+        return self._session.failures() if self._session else []
 
     def __enter__(self) -> guard:
         if self._session is not None and self._session.is_open:
@@ -104,8 +109,8 @@ class guard:
 
 @contextlib.contextmanager
 def ignore(*codes: str) -> Iterator[None]:
-    """Drop the findings with these codes, or all findings, whose culprit runs in the block."""
-    names = settings_module.known_codes(*codes) or (EVERY_CODE,)
+    """Drop the findings of these codes or families, or all, whose culprit runs in the block."""
+    names = settings_module.known_codes(*codes) if codes else (EVERY_CODE,)
     token = ignored_codes.set(ignored_codes.get().union(names))
     try:
         yield

@@ -45,7 +45,13 @@ flag: dict[str, Any] = {"is_flag": True, "default": None}
     metavar="DIR",
     help="With `watch`: at a fault, save the batch and the last good state.",
 )
-@click.option("--ignore", multiple=True, metavar="CODE", help="Drop a code. May be repeated.")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="CODE|FAMILY",
+    help="Drop a code, or a whole family. May be repeated.",
+)
+@click.option("--strict", **flag, help="Let a warning end the run with status 66 too.")
 @click.option("--pdb", **flag, help="Open the debugger at the error.")
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as for `python -m`.")
 @click.argument("program")

@@ -11,7 +11,8 @@ import sysconfig
 from pathlib import Path
 from types import CodeType, TracebackType
 
-from torchsan.findings import Place
+from torchsan import families
+from torchsan.findings import Place, catalogue
 
 _OWN = str(Path(__file__).parents[1]) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -82,9 +83,10 @@ def silenced_at(code: CodeType, offset: int) -> frozenset[str]:
     """The codes that a comment on the expression's lines silences; `*` stands for all."""
     first, last, _, _ = _position(code, offset)
     lines = "".join(linecache.getline(code.co_filename, n) for n in range(first, last + 1))
-    return frozenset(
+    named = {
         name.strip() for names in _SILENCER.findall(lines) for name in (names or "*").split(",")
-    )
+    }
+    return frozenset(named.union(*map(catalogue.named_by, named.intersection(families.names()))))
 
 
 def is_launcher(code: CodeType) -> bool:

@@ -132,8 +132,15 @@ class Session:
             self.outer._take_over(self, late or ending)
         return late
 
+    def failures(self) -> list[Finding]:
+        """The findings that fail the run: its errors or, with none and under `strict`, its warnings."""
+        findings = self.ledger.findings
+        errors = [finding for finding in findings if finding.severity == "error"]
+        return errors or [f for f in findings if f.severity == "warning" and self.settings.strict]
+
     def _late_error(self, ending: BaseException | None) -> SanitizerError | None:
-        errors = [finding for finding in self.ledger.findings if finding.severity == "error"]
+        # A warning does not explain an exception of the program's.
+        errors = [each for each in self.failures() if each.severity == "error" or ending is None]
         if not errors or not isinstance(ending, Exception | None):
             return None
         if isinstance(ending, SanitizerError | ExceptionGroup):

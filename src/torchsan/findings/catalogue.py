@@ -37,12 +37,19 @@ def _codes(packages: tuple[str, ...]) -> Mapping[str, Code]:
     }
 
 
+def named_by(name: str) -> tuple[str, ...]:
+    """The codes that a code or a family's name stands for. Raises ValueError for an unknown name."""
+    if name in families.names():
+        return tuple(code.name for code in codes().values() if code.family == name)
+    return (lookup(name).name,)
+
+
 def lookup(name: str) -> Code:
     """The entry of a code. Raises ValueError, with the nearest name, for an unknown one."""
     if name in codes():
         return codes()[name]
     import difflib
 
-    near = difflib.get_close_matches(str(name), codes(), n=1)
+    near = difflib.get_close_matches(str(name), {*codes(), *families.names()} - {name}, n=1)
     guess = f"did you mean `{near[0]}`? " if near else ""
     raise ValueError(f"unknown code {name!r}: {guess}`torchsan codes` lists them all")

@@ -31,7 +31,7 @@ _OPTIONS = click.Command(
         *(click.Option([f"--{name}"]) for name in ("level", "target", "repro", "rescue")),
         *(
             click.Option([f"--{name}"], is_flag=True, default=None)
-            for name in ("fix", "shadow", "keep-going")
+            for name in ("fix", "shadow", "keep-going", "strict")
         ),
         click.Option(["--full-from"], type=int),
         click.Option(["--ignore"], multiple=True),
@@ -87,7 +87,9 @@ class _Cells:
         self._depth = max(0, self._depth - 1)
         ending = result and result.error_in_exec
         if self._depth == 0:
-            self.close(ending)
+            if (error := self.close(ending, may_fail=result is not None)) is not None:
+                result.error_in_exec = error
+                self._shell.showtraceback((type(error), error, None))
         else:
             self._was_shown(ending)
 
@@ -128,14 +130,19 @@ class _Cells:
             for error in sanitizer_errors(ending):
                 self._session.ledger.record(error.finding, 0, shown=True)
 
-    def close(self, ending: BaseException | None) -> None:
+    def close(self, ending: BaseException | None, may_fail: bool = False) -> SanitizerError | None:
+        """With `may_fail`, gives the error that ends a cell which ran to its end under `strict`."""
         self._was_shown(ending)
         session, self._session = self._session, None
-        if session is not None:
-            session.close(ending)
-            session.show(notes=True)
-            if session.unseen:
-                terminal.show(terminal.closing_line(session.report()))
+        if session is None:
+            return None
+        error = session.close(ending, raises=may_fail and session.settings.strict and not ending)
+        if error is not None:
+            session.ledger.record(error.finding, 0, shown=True)
+        session.show(notes=True)
+        if session.unseen:
+            terminal.show(terminal.closing_line(session.report()))
+        return error
 
     def rendered(self, error: SanitizerError) -> list[str]:
         """The finding, with each cell under the name that the notebook has for it."""

@@ -30,6 +30,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("torchsan")
     for flag, (settings, words) in OPTIONS.items():
         group.addoption(flag, dest="torchsan", action="store_const", const=settings, help=words)
+    group.addoption(
+        "--torchsan-strict", action="store_true", help="the same, and a warning fails its test too"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -50,6 +53,8 @@ def torchsan_run(request: pytest.FixtureRequest) -> guard:
 
 def _guard_for(item: pytest.Item) -> guard | None:
     everywhere = item.config.getoption("torchsan")
+    if item.config.getoption("torchsan_strict"):
+        everywhere = {**(everywhere or {}), "strict": True}
     marker = item.get_closest_marker("torchsan")
     if marker is None:
         is_on = everywhere is not None or FIXTURE in getattr(item, "fixturenames", ())
@@ -105,8 +110,8 @@ def _leave(item: pytest.Item, ending: BaseException | None) -> None:
     finally:
         alarms = [finding for finding in run.findings if finding.severity != "note"]
         item.stash[_ALARMS] = alarms
-    if ending is None and (errors := [each for each in alarms if each.severity == "error"]):
-        pytest.fail(_text(errors[0]), pytrace=False)  # Under `keep_going`.
+    if ending is None and (failures := run._failures()):
+        pytest.fail(_text(failures[0]), pytrace=False)  # Under `keep_going`.
 
 
 def _text(finding: Finding) -> str:

@@ -151,7 +151,9 @@ class WholeProgram:
         return self._publish(report, ranks)
 
     def _publish(self, report: Report, ranks: list[Rank]) -> int | None:
-        status = EXIT_ON_FINDING if report.failed else None
+        warned = any(finding.severity == "warning" for finding in report.findings)
+        failed = report.failed or (warned and self.session.settings.strict)
+        status = EXIT_ON_FINDING if failed else None
         for path in self.session.settings.report:
             try:
                 write_share(report, Path(path), ranks, self._started)
