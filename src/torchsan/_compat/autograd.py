@@ -27,6 +27,11 @@ def sequence_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def node_behind(tensor: torch.Tensor) -> Any:
+    """The node of a tensor, or of a view's base: asking a view may make a new node."""
+    return (tensor if tensor._base is None else tensor._base).grad_fn
+
+
 def rebases_view(written: torch.Tensor, args: Any) -> bool:
     """Whether autograd, once this in-place op returns, wraps its node in a new one for the base."""
     return (

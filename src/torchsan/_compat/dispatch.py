@@ -18,6 +18,7 @@ __all__ = ["TorchDispatchMode"]
 F = TypeVar("F", bound=Callable[..., Any])
 
 COMPOSITE = "CompositeImplicitAutograd"
+PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _SNAPSHOT = torch._C.DispatchKey.PythonTLSSnapshot
 
 without_modes = torch._C._DisableTorchDispatch
@@ -64,6 +65,13 @@ class BottomMode(TorchDispatchMode):
 
     def switch(self, on: bool) -> None:
         """Put the mode on this thread's stack, or take it off, wherever it is."""
+        if not mode_count():
+            if on:
+                torch._C._push_on_torch_dispatch_stack(self)
+            return
+        if not on and mode_count() == 1 and torch._C._get_dispatch_stack_at(0) is self:
+            torch._C._pop_torch_dispatch_stack(None)
+            return
         depth = sum(not mode.is_infra_mode() for mode in _stack())
         others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(depth)]
         for mode in [self] * on + [mode for mode in reversed(others) if mode is not self]:
@@ -159,10 +167,11 @@ def local_shard(tensor: Tensor) -> Tensor:
 
 def stored_values(tensor: Tensor) -> Tensor | None:
     """The strided tensor that holds `tensor`'s numbers, if they can be read."""
-    if type(tensor) is Tensor and torch._C._dispatch_keys(tensor).raw_repr() in _plain_key_sets:
+    is_own_class = type(tensor) in PLAIN_CLASSES
+    if is_own_class and torch._C._dispatch_keys(tensor).raw_repr() in _plain_key_sets:
         return tensor
     values = _stored_values(local_shard(tensor))
-    if values is tensor and type(tensor) is Tensor:
+    if values is tensor and is_own_class:
         _plain_key_sets.add(torch._C._dispatch_keys(tensor).raw_repr())
     return values
 

@@ -47,7 +47,7 @@ MODE = (
     ),
     *_of("torch:_C", "_dispatch_tls_local_include_set _dispatch_tls_local_exclude_set"),
     *_of("torch:_C", "_dispatch_tls_is_dispatch_key_excluded _dispatch_keyset_full_after"),
-    "torch:_C._dispatch_tls_set_dispatch_key_excluded",
+    *_of("torch:_C", "_dispatch_tls_set_dispatch_key_excluded _get_dispatch_stack_at"),
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "torch.autograd:_get_sequence_nr",
     "torch.autograd.graph:Node._sequence_nr",

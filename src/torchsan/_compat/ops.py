@@ -87,6 +87,15 @@ STATISTICS = ("running_mean", "running_var")
 COMMON_VIEWS = frozenset(("view", "t", "detach", "alias"))
 """Most views are these, inside `linear` and the like. They get the line of the op that follows."""
 
+REAL_INSIDE = frozenset(
+    [
+        *("mm", "addmm", "bmm", "sum", "embedding", "ones_like", "_log_softmax"),
+        *("_log_softmax_backward_data", "nll_loss_forward", "nll_loss_backward"),
+        *("native_layer_norm", "native_layer_norm_backward", "select_backward"),
+    ]
+)
+"""Common ops whose kernels use no complex number, unless their first argument is complex."""
+
 AUTOCAST_INSIDE = _table(
     {
         "_trilinear": "bilinear",

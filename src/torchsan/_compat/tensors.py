@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
+
+from torchsan._compat.dispatch import PLAIN_CLASSES
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -19,7 +22,22 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def covers_storage(tensor: Tensor) -> bool:
-    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
+    return tensor.nbytes >= tensor.untyped_storage().nbytes()
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it is no view, and fills its storage."""
+    return not tensor._is_view() and covers_storage(tensor)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether an argument or result of a running op is a strided tensor that holds its numbers."""
+    return (
+        type(value) in PLAIN_CLASSES
+        and value.layout is torch.strided
+        and not value.is_nested
+        and value.data_ptr() != 0  # Meta tensors and autograd's zero tensors have no memory.
+    )
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

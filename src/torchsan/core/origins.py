@@ -46,8 +46,16 @@ class Origins:
         return choose(self.makers(tensor), value)
 
     def made(self, values: Tensor, site: Site, info: OpInfo) -> None:
-        origin = Origin(site, info.label, None, None, info.is_allocation)
-        setattr(values.untyped_storage(), self.tag.attribute, (origin,))
+        makers = site.origins.get(info.label)
+        if makers is None:
+            origin = Origin(site, info.label, None, None, info.is_allocation)
+            makers = site.origins[info.label] = (origin,)
+        setattr(values.untyped_storage(), self.tag.attribute, makers)
+
+    def moved(self, values: Tensor, source: Tensor) -> None:
+        """All of `values` come from `source`. Both are plain tensors."""
+        name = self.tag.attribute
+        setattr(values.untyped_storage(), name, getattr(source.untyped_storage(), name, UNKNOWN))
 
     def note(self, values: Tensor, site: Site, info: OpInfo, moved: list[Any] | None) -> None:
         """The op wrote `values`: made them, or took them from the tensors and numbers in `moved`."""

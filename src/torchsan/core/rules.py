@@ -30,7 +30,7 @@ class Output(NamedTuple):
 class Call:
     """One call of an op. A rule must not keep it, as that would keep its tensors alive."""
 
-    __slots__ = ("args", "before", "info", "kwargs", "result", "site", "values")
+    __slots__ = ("args", "before", "info", "kwargs", "result", "results", "site", "values")
 
     def __init__(self, info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.info = info
@@ -41,6 +41,8 @@ class Call:
         self.result: Any = None
         self.values: Tensor | None = None
         """The result, if it is one new strided tensor. Nearly every op gives that."""
+        self.results: Sequence[Tensor] | None = None
+        """The tensors of `outputs`, if all are plain and new, or if it only overwrites `self`."""
         self.site: Site | None = None
         """None in a backward pass, where few rules need it: ask `Sites.here`."""
 

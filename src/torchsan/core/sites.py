@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Iterable
 from functools import cached_property
@@ -19,11 +19,12 @@ from torchsan._compat import autograd
 from torchsan._compat.modules import plain_path
 from torchsan.core import places
 from torchsan.core.ignoring import EVERY_CODE, ignored_codes
+from torchsan.core.nodes import NodeSites
 from torchsan.findings import Place
 
 MOST_SITES = 20_000
-MOST_NODES = 1 << 17
-"""A backward op finds its forward line if no more autograd nodes than this were made since."""
+_FUNCTIONAL = vars(torch.nn.functional)
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Site:
@@ -33,6 +34,8 @@ class Site:
         self._frames: list[tuple[CodeType, int]] = []
         self._modules: list[weakref.ref[Module]] = []
         self._ignored = ignored_codes.get()
+        self.origins: dict[str, Any] = {}
+        """The origin of each op that has run here, by its label."""
         module_call = autograd.module_call_code()
         for frame, offset in frames:
             if frame.f_code is module_call and "self" in frame.f_locals:
@@ -144,32 +147,37 @@ class Site:
         """On its way to another process, a site is worked out, and keeps the user's frames only."""
         stack = tuple(place for place in self.stack if not place.library)
         worked_out = {name: getattr(self, name) for name in ("location", "silenced", "module")}
-        return {**worked_out, "stack": stack, "_frames": [], "_modules": []}
+        return {**worked_out, "stack": stack, "_frames": [], "_modules": [], "origins": {}}
 
 
-class _ForwardSites:
-    """One thread's sites by autograd sequence number, in a ring."""
+class _Stack:
+    """A node in the tree of all call stacks seen.
 
-    def __init__(self) -> None:
-        self.last = -1
-        self.sites: list[Site | None] = [None] * MOST_NODES
+    A running frame holds the node of its callers in `f_trace`, so only new frames are walked. That
+    slot dies with the frame, and Python does not use it while there is no debugger.
+    """
 
-    def get(self, number: int) -> Site | None:
-        return (
-            self.sites[number % MOST_NODES]
-            if self.last - MOST_NODES < number <= self.last
-            else None
-        )
+    __slots__ = ("callees", "kept", "sites", "tree")
+
+    def __init__(self, tree: object, kept: object = None) -> None:
+        self.tree = tree
+        self.kept = kept
+        """What its key is the id of. While this lives, no other object gets that id."""
+        self.callees: dict[int, _Stack] = {}
+        self.sites: dict[frozenset[str], Site] = {}
+
+    def __call__(self, *event: object) -> None:
+        """A debugger that starts later calls this for each line."""
 
 
 class Sites:
     """Hands out one `Site` for each distinct stack, and leads from a backward op to its forward."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[object, ...], Site] = {}
+        self._known: list[Site] = []
+        self._root = _Stack(object())
         self._module_call = autograd.module_call_code()
-        self._local = threading.local()
-        self._latest: _ForwardSites | None = None
+        self._forward = NodeSites[Site]()
         self._caller: Site | None = None
 
     def from_site(self, caller: Site, function: Any, args: Any, kwargs: Any) -> Any:
@@ -177,69 +185,69 @@ class Sites:
         self._caller = caller
         return function(*args, **kwargs)
 
-    def live(self) -> Site:
-        """The stack as it is now."""
-        start: FrameType | None = sys._getframe(1)
-        frame, module_call = start, self._module_call
-        parts: list[object] = [ignored_codes.get()]
+    def live(self, depth: int = 1) -> Site:
+        """The stack as it is now, from `depth` frames above this one."""
+        try:
+            start: FrameType | None = sys._getframe(depth)
+        except ValueError:
+            start = None  # A thread that C++ has started.
+        frame, stack, new = start, self._root, []
+        tree, module_call = stack.tree, self._module_call
         while frame is not None:
+            new.append(frame)
+            mark: Any = frame.f_trace
+            if type(mark) is _Stack and mark.tree is tree:
+                stack = mark
+                break
+            frame = frame.f_back
+        may_mark = sys.gettrace() is None
+        while new:
+            frame = new.pop()
             code = frame.f_code
+            # A generator may be resumed by other callers.
+            if may_mark and not code.co_flags & _RESUMABLE:
+                frame.f_trace = stack
             if code is module_call:
-                # A site keeps this weak reference alive, so its id is never given to another.
-                parts.append(id(weakref.ref(frame.f_locals["self"])))
+                kept: object = weakref.ref(frame.f_locals["self"])
+                key = id(kept)
             else:
                 # The bytecode lies inside the code object, so this address names one instruction.
-                parts.append(id(code) + frame.f_lasti)
-            frame = frame.f_back
-        key = tuple(parts)
-        site = self._known.get(key)
-        if site is None:
-            if len(self._known) >= MOST_SITES:
-                self._known.clear()
-            site = self._known[key] = Site(_frames_from(start), self._caller)
+                kept, key = code, id(code) + frame.f_lasti
+            stack = stack.callees.get(key) or stack.callees.setdefault(key, _Stack(tree, kept))
+        return stack.sites.get(ignored_codes.get()) or self._new_site(stack, start)
+
+    def _new_site(self, stack: _Stack, start: FrameType | None) -> Site:
+        if len(self._known) >= MOST_SITES:
+            self._known, self._root = [], _Stack(object())
+        site = stack.sites[ignored_codes.get()] = Site(_frames_from(start), self._caller)
+        self._known.append(site)
         return site
 
     def models(self) -> list[Module]:
         """The outermost modules that have been called, and are still alive."""
-        outermost = (model for site in list(self._known.values()) for model in site.modules[-1:])
+        outermost = (model for site in list(self._known) for model in site.modules[-1:])
         return list({id(model): model for model in outermost}.values())
 
     def here(self) -> Site:
         """The site to blame for the running op: for a backward op, that of its forward."""
         site = self.live()
         if autograd.in_backward() and site.is_autograds_own:
-            return self._forward_of(autograd.running_node()) or site
+            return self._forward.of(autograd.running_node()) or site
         return site
 
-    def note_forward(self, site: Site) -> None:
-        """Tie the autograd nodes made since the last call to `site`."""
-        number = autograd.next_sequence_number() - 1
-        ring = getattr(self._local, "ring", None)
-        if ring is None:
-            ring = self._local.ring = _ForwardSites()
-        if number == ring.last:
-            return
-        if not torch.is_grad_enabled():
-            site = site.outside_function
-        if number == ring.last + 1:
-            ring.sites[number % MOST_NODES] = site
-        else:
-            # The commonest views make nodes too, and are not noted.
-            for skipped in range(max(ring.last + 1, number - MOST_NODES), number + 1):
-                ring.sites[skipped % MOST_NODES] = site if number - skipped < 64 else None
-        ring.last = number
-        self._latest = ring
+    def note_forward(self, site: Site, result: object = None) -> None:
+        """Tie the autograd nodes made since the last call to `site`, whose op gave `result`."""
+        self._forward.note(site if torch.is_grad_enabled() else site.outside_function, result)
+
+    def note_view(self, depth: int) -> None:
+        """The same for a view, unless it is one of the many inside `torch.nn.functional`."""
+        caller = sys._getframe(depth - 1).f_back
+        if caller is not None and caller.f_globals is not _FUNCTIONAL:
+            self.note_forward(self.live(depth + 1))
 
     def note_next_node(self, site: Site) -> None:
         """The op that was just noted is about to make one more node."""
-        ring = self._local.ring
-        ring.last += 1
-        ring.sites[ring.last % MOST_NODES] = site
-
-    def _forward_of(self, node: Any) -> Site | None:
-        # On an accelerator, backward runs in a thread that has made no node itself.
-        ring = getattr(self._local, "ring", self._latest)
-        return ring.get(autograd.sequence_number(node)) if ring and node else None
+        self._forward.note(site, None, ahead=1)
 
 
 def _frames_from(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:

@@ -66,11 +66,13 @@ def around(op: Any, seen: Kernel, unseen: Kernel) -> Kernel:
     """`seen`, with the result of `unseen` for a call that differs under a mode."""
     if op not in DIFFERS_UNDER_A_MODE:
         return seen
+    info, differs = op_info(op), DIFFERS_UNDER_A_MODE[op]
 
     @dispatch.uncompiled
     def run(*args: Any, **kwargs: Any) -> Any:
-        monitor = active()
-        if monitor is None or not _matters(monitor, op, op_info(op).bind(args, kwargs)):
+        call = info.bind(args, kwargs)
+        monitor = active() if differs(call) else None
+        if monitor is None or not _matters(monitor, call):
             return seen(*args, **kwargs)
         with torch.no_grad():
             observed = seen(*args, **kwargs)
@@ -85,11 +87,10 @@ def around(op: Any, seen: Kernel, unseen: Kernel) -> Kernel:
     return run
 
 
-def _matters(monitor: Monitor, op: Any, call: dict[str, Any]) -> bool:
+def _matters(monitor: Monitor, call: dict[str, Any]) -> bool:
     """Under `--fix` the run that is seen may hold a repair, so its result has to stay."""
     return bool(
         monitor.thread.looking
         and not monitor.settings.fix
-        and DIFFERS_UNDER_A_MODE[op](call)
         and not any(each.is_meta or dispatch.is_wrapped(each) for each in tensors_in(call))
     )

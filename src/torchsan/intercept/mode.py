@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd, dispatch, needs, ops, reentry
+from torchsan._compat.tensors import is_plain, is_whole
 from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call, Check, Kernel, Route
@@ -34,7 +35,12 @@ class _Route:
         self.info = info = ops.op_info(op)
         self.decomposes = dispatch.is_composite(op)
         self.may_call_others = self.decomposes or not (info.is_idle or info.is_pointwise)
+        self.stays_real = info.name in ops.REAL_INSIDE and op.namespace == "aten"
         self.gives_new = not (info.written or info.is_foreach or info.is_arrival or info.is_idle)
+        self.overwrites_self = info.written == ("self",) and not (
+            info.is_foreach or info.is_arrival or info.is_idle
+        )
+        self.moves_first = self.gives_new and info.moved == info.parameters[:1]
         kernel: Kernel = dispatch.raw_call(op)
         if self.decomposes:
             kernel = exact_results.around(op, functools.partial(mode.decompose, op), kernel)
@@ -46,6 +52,7 @@ class _Route:
             with monitor.session.contained():
                 route = monitor.rules.route(info, kernel)
         self.before, self.kernel, self.after = route
+        self.is_unwanted = info.is_idle and not (self.decomposes or self.before or self.after)
 
 
 class _Mode(dispatch.BottomMode):
@@ -71,54 +78,73 @@ class _Mode(dispatch.BottomMode):
                 monitor.session.cannot_see(f"the inside of {op.name()}")
                 return op(*args, **kwargs)
             route = self._routes[id(op)] = _Route(op, monitor, self)
-        if types and (verdict := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
-            return verdict
+        has_subclass = types and types != (Tensor,)
+        if has_subclass and (done := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
+            return done
         if not self._is_open or not monitor.sees_ops:
             return op(*args, **kwargs)
-        if route.may_call_others:
+        if route.may_call_others and not (route.stays_real and args[0].dtype not in _COMPLEX):
             reentry.honour_lazy_signs()
             if route.decomposes:
                 return route.kernel(*args, **kwargs)
-        info = route.info
-        call = Call(info, args, kwargs)
+        call = None
         if route.before:
+            call = Call(route.info, args, kwargs)
             self._run_before(route.before, call)
         try:
             result = route.kernel(*args, **kwargs)
         except SanitizerError:
             raise
         except Exception as error:
-            result = self._after_failure(call, error)
+            result = self._after_failure(call or Call(route.info, args, kwargs), error)
             if result is NotImplemented:
                 raise
         monitor.ops_seen += 1
         try:
-            if info.is_idle:
-                if info.is_located_view and torch.is_grad_enabled() and args[0].requires_grad:
-                    monitor.sites.note_forward(monitor.sites.live())
-                if not route.after:
-                    return result
-            with dispatch.without_modes():
-                call.result, site = result, None
-                if not info.is_idle and (autograd.graph_task_id() == -1 or torch.is_grad_enabled()):
-                    call.site = site = monitor.sites.live()
-                    monitor.sites.note_forward(site)
-                if route.gives_new and type(result) is Tensor and _is_strided(result):
-                    call.values = result
-                # The rules come first, as they may ask what the memory held before.
-                for check in route.after:
-                    check(call)
-                if site is None:
-                    pass
-                elif call.values is None or info.moved:
-                    self._note_origins(call, site)
-                else:
-                    monitor.origins.made(result, site, info)
+            if route.info.is_located_view and torch.is_grad_enabled() and args[0].requires_grad:
+                monitor.sites.note_view(2)
+            if route.is_unwanted:
+                return result
+            call = call or Call(route.info, args, kwargs)
+            # This mode is off while it runs. Only tracing puts another below it.
+            if has_subclass or dispatch.mode_count():
+                with dispatch.without_modes():
+                    self._run_after(route, call, result)
+            else:
+                self._run_after(route, call, result)
         except SanitizerError:
             raise
         except Exception as error:
             monitor.session.bug(error)
         return result
+
+    def _run_after(self, route: _Route, call: Call, result: Any) -> None:
+        monitor, info, site = self._monitor, route.info, None
+        call.result = result
+        if route.gives_new:
+            if is_plain(result):
+                call.values, call.results = result, (result,)
+            elif type(result) is tuple:
+                results = result[:1] if info.has_scratch_results else result
+                results = [each for each in results if each is not None]  # type: ignore[assignment]
+                call.results = results if all(map(is_plain, results)) else None
+        elif route.overwrites_self and result is call.args[0] and is_plain(result):
+            call.results = (result,)
+        if not info.is_idle and (autograd.graph_task_id() == -1 or torch.is_grad_enabled()):
+            call.site = site = monitor.sites.live(3)
+            monitor.sites.note_forward(site, result)
+        # The rules come first, as they may ask what the memory held before.
+        for check in route.after:
+            check(call)
+        if site is None:
+            return
+        if route.moves_first and call.values is not None and is_plain(call.args[0]):
+            monitor.origins.moved(result, call.args[0])
+        elif call.results is None or info.moved or (info.written and not is_whole(result)):
+            self._note_origins(call, site)
+        else:
+            for values in call.results:
+                monitor.origins.made(values, site, info)
 
     def _for_subclasses(self, op: Any, types: Sequence[type], args: Any, kwargs: Any) -> Any:
         own = [kind for kind in types if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__]  # type: ignore[attr-defined]
@@ -162,9 +188,4 @@ class _Mode(dispatch.BottomMode):
 
 
 _PLAIN = object()
-
-
-def _is_strided(tensor: Tensor) -> bool:
-    if tensor.is_cpu:
-        return tensor.layout is torch.strided and not tensor.is_nested
-    return dispatch.stored_values(tensor) is tensor
+_COMPLEX = frozenset((torch.complex32, torch.complex64, torch.complex128))

@@ -3,15 +3,25 @@
 import cmath
 
 from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import is_plain
 from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.tracker import Tracker
 from torchsan.checks.nonfinite.writes import Writes
 from torchsan.core.monitor import Monitor
+from torchsan.core.origins import UNKNOWN
 from torchsan.core.ranges import FLOATS
 from torchsan.core.rules import Call, Output
 
 LARGEST_ARRIVAL = 1 << 28
 """A larger array may be a memory-mapped file, which a scan would read whole."""
+FINITE = frozenset(
+    (
+        *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "eye"),
+        *("rand", "rand_like", "randn", "randn_like"),
+    )
+)
+SELECTS = frozenset(("clone", "relu", "threshold_backward", "select_backward", "slice_backward"))
+"""Their result holds only zeros and elements of their first argument."""
 
 
 class Scanner:
@@ -20,20 +30,35 @@ class Scanner:
         self._log = monitor.log
         self._tracker = tracker
         self._writes = writes
-        monitor.rules.after(_writes_values, self._scan)
+        monitor.rules.after(_may_write_any_value, self._scan)
+        monitor.rules.after(SELECTS, self._scan_selection)
+
+    def _scan_selection(self, call: Call) -> None:
+        """What was finite in the argument, when that was made, needs no second scan."""
+        if call.values is not None and is_plain(call.args[0]):
+            tags = vars(call.args[0].untyped_storage())
+            makers = tags.get(self._monitor.origins.tag.attribute, UNKNOWN)
+            was_scanned = call.site is None or not (makers is UNKNOWN or makers[0].is_allocation)
+            if was_scanned and self._log.slots.attribute not in tags:
+                return
+        self._scan(call)
 
     def _scan(self, call: Call) -> None:
-        values = call.values
         # Nearly every op ends here, so this path is written out.
-        if values is not None and (
-            values.dtype not in FLOATS
-            or (
-                values.dtype in measuring.SUMMED
-                and not self._log.defers(values)
-                and cmath.isfinite(values.sum().item())
-            )
-        ):
-            return
+        if call.results is not None and not (call.info.written and self._tracker.may_have_traces):
+            for values in call.results:
+                dtype = values.dtype
+                if dtype not in FLOATS:
+                    continue
+                if dtype not in measuring.SUMMED or self._log.defers(values):
+                    break
+                total = values.sum().item()
+                if not cmath.isfinite(total):
+                    if total == -cmath.inf and self._tracker.repeats_mask(call):
+                        return
+                    break
+            else:
+                return
         for output in call.outputs():
             if output.values.dtype in FLOATS and self._can_scan(call.info, output):
                 self._scan_output(call, output)
@@ -61,5 +86,6 @@ class Scanner:
                 self._writes.judge(output.tensor, call.before)
 
 
-def _writes_values(info: OpInfo) -> bool:
-    return not (info.is_idle or info.is_allocation)
+def _may_write_any_value(info: OpInfo) -> bool:
+    is_finite = info.name in FINITE and not info.written
+    return not (info.is_idle or info.is_allocation or is_finite or info.name in SELECTS)

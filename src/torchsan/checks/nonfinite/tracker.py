@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchsan._compat import dispatch
 from torchsan._compat.ops import OpInfo
-from torchsan._compat.tensors import covers_storage
+from torchsan._compat.tensors import covers_storage, tensors_in
 from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.evidence import INF, NAN, NEG_INF, Evidence, Operand
 from torchsan.checks.nonfinite.propagation import Event, Input, trace_of
@@ -27,6 +27,7 @@ from torchsan.findings.words import dtype_name
 
 LITERAL_SIZE = 16
 """A list of up to so many numbers with an Inf in it is taken for a constant, not for data."""
+MOST_MASKS = 4096
 
 _NUMBER_OPERANDS = frozenset(
     "self other s value fill_value exponent scalar min max alpha weight start end".split()  # noqa: SIM905
@@ -54,6 +55,7 @@ class Tracker:
         self._slots = monitor.log.slots
         self._last_slogdet: Site | None = None
         self._has_found = False
+        self._masks: dict[tuple[Site | None, str], tuple[list[object], Trace]] = {}
         self.in_python: Trace | None = None
         """The unintended value that the program last read, until the next update."""
         monitor.rules.after(["_linalg_slogdet"], self._note_slogdet)
@@ -115,7 +117,28 @@ class Tracker:
         entry = self._log.entry(call, output)
         if any(each.slot for _, each in _operands(entry) if isinstance(each, Logged)):
             self._log.read()  # An operand may have come from an accelerator.
-        self._keep(output.values, self._follow(entry, low, high, (call, output)))
+        trace = self._follow(entry, low, high, (call, output))
+        self._keep(output.values, trace)
+        is_mask = trace.source.kind == "constant" and trace.holds == NEG_INF
+        if is_mask and call.site and call.values is not None and len(self._masks) < MOST_MASKS:
+            self._masks[call.site, call.info.label] = self._mask_inputs(call), trace
+
+    def repeats_mask(self, call: Call) -> bool:
+        """Give a result with -inf the trace of its line's last mask, if it is made the same way."""
+        inputs, trace = self._masks.get((call.site, call.info.label), (None, None))
+        if trace is None or call.values is None or inputs != self._mask_inputs(call):
+            return False
+        if trace.source.hop.site is call.site:
+            source, monitor = trace.source, self._monitor
+            source.step, source.batch = monitor.session.step, monitor.batches.now()
+            source.tested = source.was_read = False
+        self._slots.set(call.values, Slot(trace))
+        return True
+
+    def _mask_inputs(self, call: Call) -> list[object]:
+        arguments = [*call.args, *call.kwargs.values()]
+        numbers = [each for each in arguments if isinstance(each, float)]
+        return [*numbers, *map(self.known, tensors_in(arguments))]
 
     def follow_later(self, call: Call, output: Output) -> None:
         """The same with no sync: the range is judged when the log is read."""

@@ -238,7 +238,7 @@ class Updates:
         weights = [weight for weight in stored if weight is not None]
         if not weights or monitor.log.defers(weights[0]):
             return  # On an accelerator it shows in the next loss, with no further sync.
-        if math.isfinite(self._norm(weights)):
+        if all(map(measuring.looks_finite, weights)):
             return
         for weight in weights:
             if NAN in measuring.measured("", weight).holds:
