@@ -49,7 +49,7 @@ def test_a_crash_of_the_programs_own_stays_as_it_is(tmp_path):
     status, _, stderr = python(tmp_path, "import torch\ntorch.ones(1)\n1 / 0\n", TORCHSAN="full")
     assert status == 1
     assert "ZeroDivisionError" in stderr
-    assert stderr.endswith("torchsan: no findings; checked 1 op at level full\n")
+    assert stderr.endswith("found no cause for that; checked 1 op at level full\n")
 
 
 def test_a_process_that_never_imports_torch_loads_and_prints_nothing(tmp_path):

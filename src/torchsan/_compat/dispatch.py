@@ -27,6 +27,8 @@ item = torch._C.TensorBase.item
 """Without the patch that `watch` puts on `Tensor.item`."""
 tolist = torch._C.TensorBase.tolist
 mode_count = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+"""False inside an op, where the tracer records nothing."""
 set_grad_enabled = torch._C._set_grad_enabled
 
 

@@ -32,6 +32,11 @@ def scripted_calls() -> list[tuple[Any, str]]:
     return [(torch._C.ScriptFunction, "__call__"), (torch._C.ScriptMethod, "__call__")]
 
 
+def trace_check() -> tuple[Any, str]:
+    """Traces a function a second time, and compares the graphs and their constants."""
+    return sys.modules["torch.jit._trace"], "_check_trace"
+
+
 def exception_wrapper() -> Any:
     """The class in which a DataLoader worker or DataParallel thread hands an error on."""
     return torch._utils.ExceptionWrapper
@@ -69,7 +74,9 @@ PLAIN_CALL = "_call_impl"
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
+    """A scripted module's table is no dict, so this gives a copy of it."""
+    table = module._buffers
+    return table if isinstance(table, dict) else dict(table.items())
 
 
 def device_generators() -> tuple[torch.Generator, ...]:

@@ -19,7 +19,7 @@ _MODULE = "torch.nn:Module"
 
 CORE = (
     *_of("torch:_C", "_DisableTorchDispatch _len_torch_dispatch_stack _set_grad_enabled"),
-    *_of("torch:_C", "_current_graph_task_id _current_autograd_node _dispatch_keys"),
+    *_of("torch:_C", "_current_graph_task_id _current_autograd_node _dispatch_keys _is_tracing"),
     *_of("torch:_C._functorch", "is_functorch_wrapped_tensor is_legacy_batchedtensor"),
     *_of("torch:Tensor", "_is_zerotensor _values _version"),
     "torch:_is_functional_tensor",
@@ -57,6 +57,9 @@ MODE = (
     *_of(_ADD, "_op _op_dk"),
 )
 STEPS = ("torch.autograd:_engine_run_backward", "torch:_foreach_norm")
+PROFILER = _of(
+    "torch:autograd", "profiler._set_is_profiler_enabled _enable_record_function _profiler_enabled"
+)
 WORKERS = (
     "torch:_utils.ExceptionWrapper",
     "multiprocessing.reduction:ForkingPickler._extra_reducers",

@@ -24,7 +24,7 @@ def run(argv: list[str], settings: Settings) -> NoReturn:
     except OSError as error:
         terminal.show(f"torchsan: cannot run {argv[0]}: {error.strerror}")
         sys.exit(EXIT_ON_WRONG_USAGE)
-    spool = whole.session.spool
+    spool, whole.status = whole.session.spool, status
     if status == 0 and not spool.folder.exists():
         whole.session.cannot_see(
             f"`{argv[0]}` (no Python that it started on this machine has both torchsan installed "
@@ -59,6 +59,6 @@ def _wait_for(argv: list[str]) -> int:
 
 def _is_in_foreground() -> bool:
     """If so, the terminal sends Ctrl-C to the command itself, and a second one would hurry it."""
-    with contextlib.suppress(OSError), open(os.ctermid()) as tty:
+    with contextlib.suppress(OSError, AttributeError), open(os.ctermid()) as tty:
         return os.tcgetpgrp(tty.fileno()) == os.getpgrp()
     return False

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
+from torchsan._compat import dispatch, profiler
 from torchsan.core.fault import Fault
 from torchsan.core.preconditions import Rule
 from torchsan.core.rules import Call
@@ -153,7 +153,11 @@ class Events:
         """Call the handlers in the caller's own state, which costs less."""
         for handler in self._handlers.get(type(event), ()):
             try:
-                handler(event)
+                if self._thread.profiled:
+                    with profiler.unrecorded():
+                        handler(event)
+                else:
+                    handler(event)
             except SanitizerError:
                 raise
             except Exception as error:

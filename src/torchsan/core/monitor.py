@@ -29,7 +29,9 @@ def active() -> Monitor | None:
     monitor: Any = session.monitor if session is not None else None
     if monitor is None and running_backward and autograd.in_backward():
         monitor = running_backward[-1]  # An accelerator's backward pass has threads of its own.
-    return None if monitor is None or monitor.thread.in_check else monitor
+    # `torch.jit.trace` would take torchsan's own ops into its graph.
+    is_off = monitor is None or monitor.thread.in_check or dispatch.is_jit_tracing()
+    return None if is_off else monitor
 
 
 def monitor_of(session: Session) -> Monitor | None:
@@ -81,6 +83,7 @@ class Monitor:
         """Bring this thread's dispatch mode in line with `sees_ops`."""
         thread = self.thread
         wanted = self.sees_ops and not thread.resting
+        wanted = wanted and not thread.profiled
         if wanted != thread.looking and self.mode is not None:
             thread.looking = wanted
             self.mode.switch(wanted)

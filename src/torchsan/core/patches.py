@@ -44,6 +44,12 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
     original = getattr(owner, name)
     own = vars(owner).get(name)
     replacement = functools.wraps(original)(wrap(original))
+    # Where pickle looks it up. What it stores then loads without torchsan too.
+    if isinstance(owner, type):
+        replacement.__module__ = owner.__module__
+        replacement.__qualname__ = f"{owner.__qualname__}.{name}"
+    elif isinstance(owner, ModuleType):
+        replacement.__module__, replacement.__qualname__ = owner.__name__, name
     setattr(owner, name, replacement)
     try:
         yield

@@ -78,6 +78,10 @@ class Session:
         self._thread_id = threading.get_ident()
         self._had_bug = False
 
+    @property
+    def is_in_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread_id
+
     def open(self) -> None:
         self.is_open = True
         self.outer = None if self.is_trial else current()
@@ -100,7 +104,7 @@ class Session:
             install(self)
             if self.monitor is not None and current() is self:
                 self.monitor.look()
-            if threading.get_ident() != self._thread_id:
+            if not self.is_in_own_thread:
                 self.cannot_see("threads that were running when torch was imported")
 
     def close(
@@ -219,7 +223,7 @@ class Session:
         try:
             self.spool.hand_in(self.report())
         except OSError:
-            self.show()  # The disk is full, and the terminal is all that is left.
+            self.show()  # The disk is full or the parent has ended: the terminal is all that is left.
 
     def _merge(self, report: Report) -> None:
         for finding in report.findings:

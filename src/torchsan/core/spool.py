@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from typing import NamedTuple
 
 from torchsan import files
 from torchsan.findings import Report
+
+_OWNER = re.compile(r"torchsan-(\d+)-")
 
 
 class Rank(NamedTuple):
@@ -24,7 +27,9 @@ class Rank(NamedTuple):
 class Spool:
     def __init__(self, folder: Path | None = None) -> None:
         # The folder is made by the first child that has something to say.
-        self.folder = folder or Path(tempfile.gettempdir(), f"torchsan-{os.urandom(12).hex()}")
+        name = f"torchsan-{os.getpid()}-{os.urandom(12).hex()}"
+        self.folder = folder or Path(tempfile.gettempdir(), name)
+        self.has_children = False
         self._name = f"{os.getpid()}.{os.getppid()}.{os.urandom(8).hex()}"
 
     def hand_in(self, report: Report) -> None:
@@ -68,6 +73,11 @@ class Spool:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _file(self, name: str) -> Path:
+        if owner := _OWNER.match(self.folder.name):
+            import psutil
+
+            if not psutil.pid_exists(int(owner[1])):  # Nobody would read or remove the folder.
+                raise ProcessLookupError("the process that reports has ended")
         self.folder.mkdir(mode=0o700, exist_ok=True)
         return self.folder / name
 

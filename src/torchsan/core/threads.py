@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchsan._compat import autograd, dispatch
+from torchsan._compat import autograd, dispatch, profiler
 from torchsan.findings import Phase, SanitizerError
 
 
@@ -17,6 +17,8 @@ class ThreadState(threading.local):
     """The dispatch mode is on."""
     resting = False
     """The dispatch mode is off for a stretch that needs no look at each op."""
+    profiled = False
+    """PyTorch's profiler is recording, and must not count torchsan's work."""
 
     def __init__(self, bug: Callable[[Exception], None]) -> None:
         self.bug = bug
@@ -31,7 +33,7 @@ class Checking:
     """For torchsan's own tensor work: unseen, unchecked, outside autograd, its bugs contained."""
 
     # A class, as a generator would cost `watch` a few percent on a small model.
-    __slots__ = ("_before", "_functions", "_modes", "_thread")
+    __slots__ = ("_before", "_functions", "_modes", "_profiler", "_thread")
 
     def __init__(self, thread: ThreadState) -> None:
         self._thread = thread
@@ -46,8 +48,13 @@ class Checking:
         self._modes = dispatch.without_modes() if dispatch.mode_count() else None
         if self._modes is not None:
             self._modes.__enter__()
+        self._profiler = profiler.unrecorded() if thread.profiled else None
+        if self._profiler is not None:
+            self._profiler.__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if self._profiler is not None:
+            self._profiler.__exit__(None, None, None)
         if self._modes is not None:
             self._modes.__exit__(None, None, None)
         self._functions.__exit__(None, None, None)

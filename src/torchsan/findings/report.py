@@ -30,6 +30,8 @@ class Report:
     history: tuple[Mapping[str, Any], ...] = ()
     """`step`, `loss` and `grad_norm` of the last steps."""
     versions: Mapping[str, str] = field(default_factory=dict)
+    ending: str | None = None
+    """How the program ended, in words, unless that was in good order or at a finding."""
 
     @property
     def failed(self) -> bool:
@@ -37,6 +39,8 @@ class Report:
 
     def to_json(self) -> str:
         stored = {"schema": SCHEMA, **dataclasses.asdict(self)}
+        if self.ending is None:
+            del stored["ending"]
         return json.dumps(_strict(stored), indent=2, allow_nan=False, default=str) + "\n"
 
     @classmethod

@@ -4,9 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from torchsan._compat import dispatch, hooks
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched, when_imported
+from torchsan.core.rules import Call
 from torchsan.findings import SanitizerError
 
 COMPILED = "the inside of compiled regions"
@@ -15,6 +18,21 @@ SCRIPTED = "the lines inside scripted functions"
 
 def install(monitor: Monitor) -> None:
     monitor.share(_patch)
+    monitor.rules.on_failure.insert(0, _with_tensors)
+
+
+def _with_tensors(call: Call, error: Exception) -> Any:
+    """A mode gets a TorchScript constant as a Python number, which most ops then refuse."""
+    if "Expected a value of type 'Tensor'" not in str(error):
+        return NotImplemented
+
+    def restored(value: Any, kind: Any) -> Any:
+        if not (isinstance(value, int | float) and isinstance(kind, torch.TensorType)):
+            return value
+        return torch.tensor(value, dtype=type(value), device="cpu")  # type: ignore[arg-type]
+
+    kinds = (each.type for each in dispatch.schema(call.op).arguments)
+    return call.op(*map(restored, call.args, kinds), **call.kwargs)
 
 
 def _patch(undo: ExitStack) -> None:
@@ -26,6 +44,25 @@ def _patch(undo: ExitStack) -> None:
     undo.enter_context(when_imported(hooks.DYNAMO, patch_dynamo))
     for owner, name in hooks.scripted_calls():
         undo.enter_context(patched(owner, name, _scripted))
+    if hasattr(*hooks.trace_check()):
+        undo.enter_context(patched(*hooks.trace_check(), _unseen))
+
+
+def _unseen(check: Callable[..., Any]) -> Callable[..., Any]:
+    """It computes with TorchScript's constants, which do not pass a dispatch mode."""
+
+    def with_mode_off(*args: Any, **kwargs: Any) -> Any:
+        if (monitor := active()) is None or monitor.thread.resting:
+            return check(*args, **kwargs)
+        monitor.thread.resting = True
+        monitor.look()
+        try:
+            return check(*args, **kwargs)
+        finally:
+            monitor.thread.resting = False
+            monitor.look()
+
+    return with_mode_off
 
 
 def _compiled(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsan._compat import dispatch
+from torchsan._compat import dispatch, profiler
 from torchsan._compat.ops import op_info
 from torchsan._compat.tensors import tensors_in
 from torchsan.core import origins, preconditions
@@ -77,7 +77,8 @@ def _checking(op: Any, precondition: Precondition, composite: bool) -> Callable[
                         pass  # Now it is worth finding out why.
                 call = Call(info, args, kwargs)
                 try:
-                    with dispatch.without_modes(), dispatch.without_torch_function():
+                    hidden = profiler.unrecorded() if monitor.thread.profiled else nullcontext()
+                    with dispatch.without_modes(), dispatch.without_torch_function(), hidden:
                         call = _enforce(monitor, precondition, call)
                 except SanitizerError:
                     raise

@@ -21,7 +21,9 @@ from torchsan._compat import autograd, dispatch, hooks, needs
 from torchsan._compat.tensors import tensors_in
 from torchsan.core import events
 from torchsan.core.monitor import Monitor, active, running_backward
-from torchsan.core.patches import patched
+from torchsan.core.patches import patched, when_imported
+
+SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 
 
 class _Running(threading.local):
@@ -50,6 +52,12 @@ def _patch(undo: ExitStack) -> None:
     undo.enter_context(register_optimizer_step_post_hook(_after_step))
     undo.enter_context(patched(torch.amp.GradScaler, "scale", _scale))
     undo.enter_context(patched(torch.amp.GradScaler, "step", _scaler_step))
+
+    def patch_sharded() -> None:  # Its `scale` does not call the base class's.
+        sharded = sys.modules[SHARDED_SCALER].ShardedGradScaler
+        undo.enter_context(patched(sharded, "scale", _scale))
+
+    undo.enter_context(when_imported(SHARDED_SCALER, patch_sharded))
 
 
 def _patch_zero_grad(undo: ExitStack) -> None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import _thread
 import contextlib
 import os
-import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -17,7 +15,6 @@ from torchsan.render import terminal
 if TYPE_CHECKING:
     import psutil
 
-POLL_SECONDS = 0.5
 LAST_RANK_SECONDS = 10
 """How long a rank may outlast the process that reports, and still be in the report."""
 GRACE_SECONDS = 3
@@ -30,14 +27,10 @@ class ChildProcesses:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._shown: set[object] = set()
-        self._finished = threading.Event()
+        self._is_finished = False
 
-    def watch(self) -> None:
-        # Not a `threading.Thread`, which the program could list and wait for.
-        _thread.start_new_thread(self._poll, ())
-
-    def _poll(self) -> None:
-        while not self._finished.wait(POLL_SECONDS):
+    def poll(self) -> None:
+        if not self._is_finished:
             with contextlib.suppress(OSError):  # The run is ending, and the spool with it.
                 self.show(self._settled())
 
@@ -64,7 +57,7 @@ class ChildProcesses:
 
     def finish(self, *, crashed: bool) -> list[Rank]:
         """Gives the ranks that report here. After an error, none is left running."""
-        self._finished.set()
+        self._is_finished = True
         ranks = self._session.spool.ranks()
         if running := _running(ranks):
             import psutil

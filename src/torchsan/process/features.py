@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection
 from torchsan.core import patches
 from torchsan.core.session import Session
 from torchsan.families import FAMILIES
-from torchsan.process import new_processes, new_threads
+from torchsan.process import new_processes, new_threads, passed_warnings
 
 _AFTER_FAMILIES = {
     "torchsan.intercept.overrides": "the index checks",
     "torchsan.intercept.steps": "the checks around backward and the optimizer",
     "torchsan.intercept.host_transfers": "the check of results that leave the program",
     "torchsan.intercept.blind_spots": "the notice of compiled and scripted code",
+    "torchsan.intercept.profiling": "the pause while PyTorch's profiler runs",
     "torchsan.intercept.loaders": "the batch and rows of a finding",
     "torchsan.intercept.mode": "the check of each op",
     "torchsan.intercept.exact_results": "the plain last bits of a few ops",
@@ -33,6 +34,7 @@ def equip(session: Session) -> None:
 def with_torch(session: Session, then: Callable[[Session], None]) -> None:
     session.undo.enter_context(patches.shared(new_threads.follow))
     session.undo.enter_context(patches.shared(new_processes.follow))
+    session.undo.enter_context(patches.shared(passed_warnings.follow))
     attach = functools.partial(session.attach, then)
     session.undo.enter_context(patches.when_imported("torch", attach))
 

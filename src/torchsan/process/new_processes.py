@@ -5,13 +5,16 @@ import dataclasses
 import functools
 import json
 import multiprocessing.spawn
+import multiprocessing.util
 import os
 import platform
+import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torchsan.core.patches import patched
 from torchsan.core.peer_failures import EXIT_ON_FINDING
@@ -58,13 +61,42 @@ def follow(undo: ExitStack) -> None:
     _follow_forks()
     undo.enter_context(patched(multiprocessing.spawn, "get_preparation_data", _with_session))
     undo.enter_context(patched(BaseProcess, "_bootstrap", _bootstrap))
+    undo.enter_context(patched(os, "_exit", _exit))
 
 
 @functools.cache
 def _follow_forks() -> None:
     # Python cannot take this hook back. With no open session it does nothing.
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=_forked)
+        os.register_at_fork(after_in_child=_forked, after_in_parent=_has_child)
+
+
+def _has_child() -> None:
+    """A worker that outlives its guard may make the spool's folder again."""
+    session = current()
+    if session and not (session.whole_program or session.is_child or session.spool.has_children):
+        session.spool.has_children = True
+        arguments = weakref.ref(session), session.spool
+        # This runs after multiprocessing has joined its children.
+        multiprocessing.util.Finalize(None, _tidy, arguments, exitpriority=-200)
+
+
+def _tidy(reference: weakref.ref[Session], spool: Spool) -> None:
+    if (session := reference()) is None or not session.is_open:
+        spool.remove()
+
+
+def _exit(leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
+    """In a guard or a fork, `os._exit` would lose the verdicts that wait for the end."""
+
+    def checked_exit(status: int) -> NoReturn:
+        while (session := current()) and session.is_in_own_thread and not session.whole_program:
+            session.close(sys.exception())
+            if not session.is_child:
+                session.show()
+        leave(status)
+
+    return checked_exit
 
 
 def _forked() -> None:
@@ -94,6 +126,7 @@ def _open_in_child(
 def _with_session(prepare: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
     def prepare_with_session(name: str) -> dict[str, Any]:
         session = current()
+        _has_child()
         return {**prepare(name), "torchsan": _SessionOpener(session)} if session else prepare(name)
 
     return prepare_with_session

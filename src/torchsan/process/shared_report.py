@@ -68,5 +68,6 @@ def joined(reports: Sequence[Report]) -> Report:
         reports[0],
         findings=tuple(ledger.findings),
         checked=sum((Counter(report.checked) for report in reports), Counter()),
+        ending=next((report.ending for report in reports if report.ending), None),
         unseen=tuple(dict.fromkeys(what for report in reports for what in report.unseen)),
     )

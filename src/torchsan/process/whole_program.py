@@ -2,13 +2,17 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import importlib.util
+import os
+import signal
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from torchsan.core import patches, places
 from torchsan.core.ledger import sanitizer_errors
@@ -16,7 +20,8 @@ from torchsan.core.peer_failures import EXIT_ON_FINDING, may_follow_from_peer
 from torchsan.core.session import Session
 from torchsan.core.spool import Rank, Spool
 from torchsan.findings import Report
-from torchsan.process import new_processes, termination
+from torchsan.process import endings, new_processes, termination
+from torchsan.process.background import Background
 from torchsan.process.child_processes import ChildProcesses
 from torchsan.process.features import equip
 from torchsan.process.shared_report import joined, rank_by_scheduler, with_ranks, write_share
@@ -64,17 +69,24 @@ class WholeProgram:
     def __init__(self, settings: Settings, parent_spool: Spool | None = None) -> None:
         self.session = Session(settings, equip, parent_spool=parent_spool, whole_program=True)
         self.ending: BaseException | None = None
+        self.status: int | None = None
+        """Of a program that did not end by an exception in this process. Negative for a signal."""
+        self._pid = os.getpid()
+        """The process that has yet to report, if it ends with `os._exit`."""
         self._started = time.time()
         self._show_aftermath: Printer | None = None
         """Prints a traceback that is left out if another process turns out to have an error."""
         self._children = ChildProcesses(self.session)
+        keep = self.session.undo.enter_context
+        keep(patches.patched(os, "_exit", self._exit_at_once))
         if parent_spool is None:
-            self.session.undo.enter_context(new_processes.passed_to_children(self.session))
-            self._children.watch()
-            termination.Termination(self._terminated, self._report_now).install()
+            keep(new_processes.passed_to_children(self.session))
+            sigterm = termination.Termination(self._terminated, self._stuck_at_sigterm)
+            keep(sigterm.installed())
+            keep(Background([self._children.poll, sigterm.poll]).running())
         self.session.open()
         last_look = functools.partial(atexit.register, self._finish_checks)
-        self.session.undo.enter_context(patches.when_imported("torch", last_look))
+        keep(patches.when_imported("torch", last_look))
 
     def _finish_checks(self) -> None:
         """Runs before the exit handlers from torch's import, which take its operators apart."""
@@ -118,13 +130,14 @@ class WholeProgram:
             last_of_user.tb_next = None
             pdb.post_mortem(error.__traceback__)
 
-    def close(self) -> int | None:
+    def close(self, *, flush: bool = True) -> int | None:
         """Gives the exit status, unless the program's own holds."""
         session = self.session
         if not session.is_open:
             return None
         with contextlib.suppress(OSError, ValueError, AttributeError):
-            sys.stdout.flush()  # So that in a log the program's output comes first.
+            if flush:  # So that in a log the program's output comes first.
+                sys.stdout.flush()
         aftermath, self._show_aftermath = self._show_aftermath, None
         return (self._close_child if session.is_child else self._close_root)(aftermath)
 
@@ -154,6 +167,7 @@ class WholeProgram:
         warned = any(finding.severity == "warning" for finding in report.findings)
         failed = report.failed or (warned and self.session.settings.strict)
         status = EXIT_ON_FINDING if failed else None
+        report = dataclasses.replace(report, ending=self._how_it_ended(report))
         for path in self.session.settings.report:
             try:
                 write_share(report, Path(path), ranks, self._started)
@@ -167,13 +181,45 @@ class WholeProgram:
         ending = self.ending
         return bool(ending.code) if isinstance(ending, SystemExit) else ending is not None
 
+    def _how_it_ended(self, report: Report) -> str | None:
+        if self.status is None:
+            return endings.of_exception(self.ending)
+        # A launcher fails because its worker has stopped at a finding.
+        return None if report.failed and self.status > 0 else endings.of_status(self.status)
+
     def _terminated(self) -> None:
-        self.ending = self.ending or SystemExit(termination.STATUS)
+        self.ending, self.status = self.ending or SystemExit(termination.STATUS), -signal.SIGTERM
         self.close()
 
-    def _report_now(self) -> None:
+    def _stuck_at_sigterm(self) -> None:
+        self.status, self._pid = -signal.SIGTERM, 0
+        self._report_now()
+
+    def _exit_at_once(self, leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:
+        """`os._exit` runs no exit handler."""
+
+        def reported(status: int) -> NoReturn:
+            session, verdict = self.session, None
+            if os.getpid() == self._pid and session.is_open and isinstance(status, int):
+                with session.contained():
+                    verdict = self._close_at_once(status)
+            leave(status if verdict is None else verdict)
+
+        return reported
+
+    def _close_at_once(self, status: int) -> int | None:
+        self._pid = 0
+        self.ending = self.ending or sys.exception() or SystemExit(status)
+        for error in sanitizer_errors(self.ending):
+            self.session.ledger.settle(error, stands=True)
+        if self.session.is_in_own_thread:
+            return self.close(flush=False)
+        return None if self.session.is_child else self._report_now()
+
+    def _report_now(self) -> int | None:
         """From another thread, which must touch no tensor: the findings so far."""
         session = self.session
         report = joined([session.report(), *session.spool.reports()])
-        self._publish(report, list(session.spool.ranks()) or rank_by_scheduler())
+        status = self._publish(report, list(session.spool.ranks()) or rank_by_scheduler())
         session.spool.remove()
+        return status

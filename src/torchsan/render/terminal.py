@@ -139,9 +139,17 @@ def closing_line(report: Report) -> Text:
     found = ", ".join(counted(tally[name], name) for name in STYLES if tally[name])  # type: ignore[index]
     checked = ", ".join(counted(count, noun) for noun, count in report.checked.items() if count)
     parts = [found or "no findings", f"checked {checked or 'nothing'} at level {report.level}"]
+    if report.ending and (tally["error"] or tally["warning"]):
+        parts.insert(1, f"{report.ending}, which the findings may explain")
+    elif report.ending:
+        parts[:1] = [
+            f"{report.ending}, and torchsan found no cause for that",
+            *[found] * bool(found),
+        ]
     if report.unseen:
         parts.append("not checked: " + ", ".join(report.unseen))
-    style = "bold red" if report.failed else "bold yellow" if tally["warning"] else "bold green"
+    is_clear = not (tally["warning"] or report.ending)
+    style = "bold red" if report.failed else "bold green" if is_clear else "bold yellow"
     return Text.assemble(("torchsan: ", style), printable("; ".join(parts)))
 
 

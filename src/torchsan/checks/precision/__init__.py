@@ -116,7 +116,7 @@ class _Watcher:
 
     def _prepare(self, run: Run) -> list[Observer]:
         monitor, copies = self._monitor, self._copies
-        if monitor.thread.in_check:
+        if monitor.thread.in_check or (run.info.is_pointwise and not run.operands):
             return []
         if copies.alive and (copied := [each for each in run.operands if copies.on(each)]):
             with monitor.checking():

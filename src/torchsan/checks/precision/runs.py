@@ -50,7 +50,10 @@ class Run:
         return self.info.op.namespace == "aten" and not draws
 
     def keep_operands(self) -> None:
-        self._before = {id(tensor): tensor.clone() for tensor in self.written}
+        """Copy what the op overwrites. `out=x.data` does that to `x` too."""
+        memory = {tensor.untyped_storage() for tensor in self.written}
+        overwritten = (each for each in self.operands if each.untyped_storage() in memory)
+        self._before = {id(tensor): tensor.clone() for tensor in overwritten}
 
     def before(self, operand: Tensor) -> Tensor:
         return self._before.get(id(operand), operand)
