@@ -158,7 +158,7 @@ def within_rounding(plain, checked):
 
 def comparison(info, level, case, plain, checked):
     """The words under which a case is counted, or None if it has failed."""
-    is_not_cast = level == "full" and info.name in NOT_CAST and "autocast" in case.label
+    is_not_cast = info.name in NOT_CAST and "autocast" in case.label
     if is_not_cast and not isinstance(checked, Exception):
         return f"differ under autocast: {info.name}"
     if isinstance(plain, Exception):

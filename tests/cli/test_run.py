@@ -187,7 +187,8 @@ def test_watch_checks_the_opening_of_a_program_in_full_and_then_lets_go(run, tmp
         model = torch.nn.Linear(2, 2)
         for _ in range(100):
             model(torch.ones(2))
-        print(torch._C._len_torch_dispatch_stack())
+        model.register_forward_hook(lambda *_: print(torch._C._len_torch_dispatch_stack()))
+        model(torch.ones(2))
         torch.ones(3)[ids]
         """,
         "--level=watch",

@@ -87,7 +87,7 @@ def test_inductor_faults_are_found_by_running_again():
     )
 
 
-def test_a_nan_in_a_compiled_function_is_found_by_the_replay():
+def test_a_nan_in_a_compiled_function_is_found_by_the_rerun():
     model = Model()
     compiled = torch.compile(lambda ids: model(ids) * 2, backend="aot_eager", fullgraph=True)
     finding = error_of(lambda: train(model, compiled, [0, 1, 2, 3, 4, 9, 0, 1]), level="watch")

@@ -32,6 +32,15 @@ def node_behind(tensor: torch.Tensor) -> Any:
     return (tensor if tensor._base is None else tensor._base).grad_fn
 
 
+def edge(tensor: Any) -> tuple[int, int]:
+    """Names a tensor that has a history, within its thread."""
+    return tensor.grad_fn._sequence_nr(), tensor.output_nr
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
 def rebases_view(written: torch.Tensor, args: Any) -> bool:
     """Whether autograd, once this in-place op returns, wraps its node in a new one for the base."""
     return (

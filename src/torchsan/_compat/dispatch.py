@@ -32,12 +32,9 @@ is_jit_tracing = torch._C._is_tracing
 set_grad_enabled = torch._C._set_grad_enabled
 
 
-def any_autocast() -> bool:
-    return torch._C._is_any_autocast_enabled()
-
-
-def in_func_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+def in_transform() -> bool:
+    """Whether `torch.func` or `jit.trace` is at work, whose tensors stand for others."""
+    return torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
 
 
 @contextlib.contextmanager

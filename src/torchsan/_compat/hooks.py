@@ -11,11 +11,37 @@ from typing import Any
 import torch
 
 DYNAMO = "torch._dynamo.eval_frame"
+_HAS_MPS = torch.backends.mps.is_available()
 
 
 def compiled_call() -> tuple[Any, str]:
     """Called with dynamo's callback at each entry to a compiled region; with None at a disabled one."""
     return sys.modules[DYNAMO], "_callback_from_stance"
+
+
+def compiled_boundaries() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """A compiled function's wrapper calls the first before it notes the dispatch keys.
+
+    It calls the second before the function, and again as its last act.
+    """
+    frames = sys.modules[DYNAMO]
+    return (frames, "_is_skip_guard_eval_unsafe_stance"), (frames, "_maybe_set_eval_frame")
+
+
+def compiled_arguments(frame: FrameType) -> tuple[Any, Any, Any] | None:
+    """The plain function and its arguments, if `frame` is such a wrapper."""
+    names = frame.f_locals if frame.f_code.co_name == "compile_wrapper" else None
+    return (names["fn"], names["args"], names["kwargs"]) if names else None
+
+
+def compiled_outcome(frame: FrameType) -> tuple[Any, bool]:
+    """The result in that wrapper's frame, and whether the call failed."""
+    names = frame.f_locals
+    return names.get("result"), names.get("call_succeeded") is False
+
+
+def loss_class() -> type:
+    return torch.nn.modules.loss._Loss
 
 
 def in_compiled_function() -> bool:
@@ -80,9 +106,10 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def device_generators() -> tuple[torch.Generator, ...]:
-    """The generator of the current CUDA device, once the program has begun to use it."""
-    generators = torch.cuda.default_generators
-    return (generators[torch.cuda.current_device()],) if generators else ()
+    """Those of every accelerator that this process has begun to use. A fork has begun none."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.default_generators if not torch.cuda.is_current_stream_capturing() else ()
+    return (torch.mps._get_default_mps_generator(),) if _HAS_MPS else ()
 
 
 def scaler_scale(scaler: Any) -> torch.Tensor:

@@ -1,11 +1,24 @@
 """Modules that wrap another."""
 
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 
 
 def uncompiled(module: Module) -> Module:
     """The module that `torch.compile` was given; any other as it is."""
     return getattr(module, "_orig_mod", module)
+
+
+def unwrapped(module: Module) -> Module:
+    """The module inside `torch.compile` and DDP."""
+    inner = uncompiled(module)
+    return uncompiled(inner.module) if isinstance(inner, DistributedDataParallel) else inner
+
+
+def is_sharded(module: Module) -> bool:
+    """Whether its forward pass gathers weights from other ranks, as under FSDP."""
+    marks = ("device_mesh", "_fsdp_flattened", "_is_flat_param")
+    return any(hasattr(weight, mark) for weight in module.parameters() for mark in marks)
 
 
 def plain_path(path: str) -> str:

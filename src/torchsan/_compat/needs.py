@@ -49,6 +49,7 @@ MODE = (
     *_of("torch:_C", "_dispatch_tls_is_dispatch_key_excluded _dispatch_keyset_full_after"),
     *_of("torch:_C", "_dispatch_tls_set_dispatch_key_excluded _get_dispatch_stack_at"),
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "torch:_C._get_dispatch_stack_at",
     "torch.autograd:_get_sequence_nr",
     "torch.autograd.graph:Node._sequence_nr",
     "torch.autograd:Variable._execution_engine",
@@ -66,9 +67,11 @@ WORKERS = (
 )
 WATCH = (
     *_of(_MODULE, "_compiled_call_impl _call_impl"),
-    *_of("torch:_C", "_is_any_autocast_enabled _are_functorch_transforms_active"),
+    *_of("torch:_C", "_is_tracing _are_functorch_transforms_active"),
     *_of("torch:_C", "_EnableTorchFunction _SetExcludeDispatchKeyGuard"),
     "torch:_foreach_copy_",
+    "torch:Tensor._base",
+    "torch.nn.modules.loss:_Loss",
 )
 RANKS = (
     *_of("torch.distributed:distributed_c10d", "_update_default_pg _get_default_store"),

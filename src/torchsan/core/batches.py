@@ -1,7 +1,7 @@
 """Which batch of a DataLoader the program is working on, and which of its rows a fault lies in."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -49,9 +49,7 @@ class Batches:
     def __init__(self) -> None:
         self.epoch: Epoch | None = None
         self.pinned: Batch | None = None
-        """The batch that is being run again."""
-        self.again: Callable[[object], Any] | None = None
-        """Gets a loader's dataset, and gives a batch to hand out for the next, or NotImplemented."""
+        """The batch that is being fetched, or run again."""
 
     def now(self) -> Batch | None:
         epoch = self.epoch

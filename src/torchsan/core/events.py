@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
-from torch.nn import Module
 from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, profiler
@@ -31,12 +30,19 @@ class BatchFetched(NamedTuple):
     batch: Any
 
 
-class ModuleCalled(NamedTuple):
-    """At `watch`: a module that no other module has called is about to run."""
+class CallStarts(NamedTuple):
+    """At `watch`: a module or a compiled function that no other has called is about to run."""
 
-    module: Module
+    function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_backward: bool = False
+    """It is the autograd engine."""
+
+
+class CallEnded(NamedTuple):
+    result: Any
+    failed: bool = False
 
 
 class LossScaled(NamedTuple):

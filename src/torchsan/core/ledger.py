@@ -102,6 +102,13 @@ class Ledger:
         _reword(error, finding)
         self._entries[finding.cause] = entry
 
+    def drop_errors_of(self, family: str) -> None:
+        """Those that have been neither raised nor shown make way for one that knows more."""
+        for cause, entry in list(self._entries.items()):
+            finding = entry.finding
+            if (finding.family, finding.severity) == (family, "error") and not entry.shown:
+                del self._entries[cause]
+
     def amend_first_error(self, amend: Callable[[Finding], Finding]) -> bool:
         """Change the first error that stands, in its exceptions too. False if there is none yet."""
         errors = (

@@ -57,6 +57,9 @@ class Monitor:
 
         self.mode: dispatch.BottomMode | None = None
         self.sees_ops = False
+        """Every op is seen."""
+        self.sees_glue = self.sees_loaders = False
+        """At `watch`: the ops outside calls and backward passes are seen; those of a DataLoader too."""
         self.ops_seen = 0
         self.uses_compile = False
         self.scaling = False
@@ -82,8 +85,9 @@ class Monitor:
     def look(self) -> None:
         """Bring this thread's dispatch mode in line with `sees_ops`."""
         thread = self.thread
-        wanted = self.sees_ops and not thread.resting
-        wanted = wanted and not thread.profiled
+        is_glue = self.sees_glue and not thread.inside
+        is_glue = is_glue and (self.sees_loaders or self.batches.pinned is None)
+        wanted = (self.sees_ops or is_glue) and not (thread.resting or thread.profiled)
         if wanted != thread.looking and self.mode is not None:
             thread.looking = wanted
             self.mode.switch(wanted)

@@ -30,7 +30,7 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 class Site:
     """A call stack, innermost frame first. It keeps no frame, so no tensor of the program's."""
 
-    def __init__(self, frames: Iterable[tuple[FrameType, int]], caller: Site | None = None) -> None:
+    def __init__(self, frames: Iterable[tuple[FrameType, int]]) -> None:
         self._frames: list[tuple[CodeType, int]] = []
         self._modules: list[weakref.ref[Module]] = []
         self._ignored = ignored_codes.get()
@@ -40,8 +40,11 @@ class Site:
         for frame, offset in frames:
             if frame.f_code is module_call and "self" in frame.f_locals:
                 self._modules.append(weakref.ref(frame.f_locals["self"]))
-            if caller is not None and frame.f_code is Sites.from_site.__code__:
+            if frame.f_code is _FROM_SITE:
+                caller = frame.f_locals["caller"]
                 self._frames += caller._frames
+                self._modules += caller._modules
+                self._ignored |= caller._ignored
                 break
             if frame.f_globals.get("__name__") == "torchsan.cli.program":
                 break
@@ -178,11 +181,9 @@ class Sites:
         self._root = _Stack(object())
         self._module_call = autograd.module_call_code()
         self._forward = NodeSites[Site]()
-        self._caller: Site | None = None
 
     def from_site(self, caller: Site, function: Any, args: Any, kwargs: Any) -> Any:
         """Call `function`, and blame its ops as if it had been called at `caller`."""
-        self._caller = caller
         return function(*args, **kwargs)
 
     def live(self, depth: int = 1) -> Site:
@@ -210,6 +211,9 @@ class Sites:
             if code is module_call:
                 kept: object = weakref.ref(frame.f_locals["self"])
                 key = id(kept)
+            elif code is _FROM_SITE:
+                kept = frame.f_locals["caller"]
+                key = id(kept)
             else:
                 # The bytecode lies inside the code object, so this address names one instruction.
                 kept, key = code, id(code) + frame.f_lasti
@@ -219,7 +223,7 @@ class Sites:
     def _new_site(self, stack: _Stack, start: FrameType | None) -> Site:
         if len(self._known) >= MOST_SITES:
             self._known, self._root = [], _Stack(object())
-        site = stack.sites[ignored_codes.get()] = Site(_frames_from(start), self._caller)
+        site = stack.sites[ignored_codes.get()] = Site(_frames_from(start))
         self._known.append(site)
         return site
 
@@ -248,6 +252,9 @@ class Sites:
     def note_next_node(self, site: Site) -> None:
         """The op that was just noted is about to make one more node."""
         self._forward.note(site, None, ahead=1)
+
+
+_FROM_SITE = Sites.from_site.__code__
 
 
 def _frames_from(frame: FrameType | None) -> Iterable[tuple[FrameType, int]]:

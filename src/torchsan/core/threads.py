@@ -15,6 +15,8 @@ class ThreadState(threading.local):
     in_optimizer = False
     looking = False
     """The dispatch mode is on."""
+    inside = False
+    """The thread is in an outermost call or a backward pass, so its ops are no glue."""
     resting = False
     """The dispatch mode is off for a stretch that needs no look at each op."""
     profiled = False

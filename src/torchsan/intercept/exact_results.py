@@ -37,7 +37,7 @@ DIFFERS_UNDER_A_MODE: dict[Any, Callable[[dict[str, Any]], object]] = {
 
 
 def install(monitor: Monitor) -> None:
-    if monitor.sees_ops:  # `watch` sees to its opening itself.
+    if monitor.mode is not None:
         monitor.share(patch)
 
 

@@ -42,15 +42,13 @@ def _next(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if monitor is None or state is None:
             return fetch(iterator)
         dataset, handed_out = state
-        again = monitor.batches.again
-        if again is not None and (batch := again(dataset)) is not NotImplemented:
-            return batch
         epoch = _epochs.get(iterator)
         if epoch is None or handed_out == 0:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             epoch = _epochs[iterator] = Epoch(reads_ahead=caller.startswith("accelerate."))
         batches = monitor.batches
         batches.epoch, batches.pinned = epoch, Batch(handed_out, None)
+        monitor.look()
         try:
             batch = fetch(iterator)
         except StopIteration:
@@ -58,6 +56,7 @@ def _next(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
             raise
         finally:
             batches.pinned = None
+            monitor.look()
         epoch.fetched = handed_out + 1
         epoch.sizes = (*epoch.sizes[-KEPT_SIZES:], size_of(batch))
         monitor.events.publish(BatchFetched(dataset, batch))

@@ -33,6 +33,7 @@ class _Route:
 
     def __init__(self, op: Any, monitor: Monitor, mode: dispatch.BottomMode) -> None:
         self.info = info = ops.op_info(op)
+        self.may_be_glue = not info.is_foreach  # Those go over all weights or gradients.
         self.decomposes = dispatch.is_composite(op)
         self.may_call_others = self.decomposes or not (info.is_idle or info.is_pointwise)
         self.stays_real = info.name in ops.REAL_INSIDE and op.namespace == "aten"
@@ -81,7 +82,7 @@ class _Mode(dispatch.BottomMode):
         has_subclass = types and types != (Tensor,)
         if has_subclass and (done := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
             return done
-        if not self._is_open or not monitor.sees_ops:
+        if not self._is_open or not (monitor.sees_ops or (monitor.sees_glue and route.may_be_glue)):
             return op(*args, **kwargs)
         if route.may_call_others and not (route.stays_real and args[0].dtype not in _COMPLEX):
             reentry.honour_lazy_signs()

@@ -90,10 +90,21 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         if skips:
             return ()
         running_backward.append(monitor)
+        thread, result = monitor.thread, None
+        is_outermost = not thread.inside and monitor.events.wanted(events.CallStarts)
+        if is_outermost:
+            thread.inside = True
+            monitor.events.notify(events.CallStarts(None, (roots, *args), kwargs, True))
+            monitor.look()
         try:
-            return run_backward(roots, *args, **kwargs)
+            result = run_backward(roots, *args, **kwargs)
+            return result
         finally:
             running_backward.remove(monitor)
+            if is_outermost:
+                thread.inside = False
+                monitor.events.notify(events.CallEnded(result, failed=result is None))
+                monitor.look()
             monitor.events.notify(events.BackwardEnded())
 
     return checked_backward

@@ -1,4 +1,4 @@
-"""Level `watch`: one look at each step, and a replay at `full` when that look finds a NaN."""
+"""Level `watch`: sees the glue and each update, and runs a step that goes bad again at `full`."""
 
 from torchsan import families
 from torchsan._compat import needs

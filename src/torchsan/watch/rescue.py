@@ -9,22 +9,23 @@ from torch.optim import Optimizer
 
 from torchsan import files
 from torchsan.findings import Finding, Remark
-from torchsan.watch.window import Window
+from torchsan.watch.states import Models
+from torchsan.watch.tape import Tape, as_kept
 
 
 def save(
-    folder: Path, finding: Finding, window: Window, optimizers: Iterable[Optimizer]
+    folder: Path, finding: Finding, tape: Tape, known: Models, optimizers: Iterable[Optimizer]
 ) -> Finding:
     """Write the file, and give the finding with its path, or with the reason why there is none."""
     rank = "" if finding.rank is None else f"-rank-{finding.rank}"
     path = folder / f"step-{finding.step}{rank}.pt"
-    models = [model for model in window.models if next(model.parameters(), None) is not None]
+    models = [model for model in known.known if next(model.parameters(), None) is not None]
     state = {
         "step": finding.step,
         "models": [model.state_dict() for model in models],
         "optimizers": [optimizer.state_dict() for optimizer in optimizers],
-        "batches": [kept.content for kept in window.batches],
-        "inputs": [(call.args, call.kwargs) for call in window.calls],
+        "batches": [as_kept(e.arguments[0][0]) for e in tape.entries if e.kind == "batch"],
+        "inputs": [as_kept(e.arguments) for e in tape.entries if e.kind == "call" and not e.inputs],
     }
     try:
         folder.mkdir(parents=True, exist_ok=True)

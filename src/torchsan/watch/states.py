@@ -1,9 +1,8 @@
 """What a forward pass depends on beside its inputs and weights, kept so that it can run again."""
 
-from __future__ import annotations
-
 import random
 import sys
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -14,35 +13,69 @@ from torchsan._compat import dispatch, hooks
 LARGEST_BUFFER = 1 << 16
 """Larger buffers are masks and tables that never change, and would be costly to copy each step."""
 
+_accelerator = torch.accelerator.current_accelerator()
+DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    enabled = filter(torch.is_autocast_enabled, DEVICES)
+    return tuple([(device, torch.get_autocast_dtype(device)) for device in enabled])
+
 
 class RandomState(NamedTuple):
     generators: list[tuple[Any, Tensor]]
-    python: Any = None
-    numpy: Any = None
+    python: Any
+    numpy: Any
 
-    @classmethod
-    def of_torch(cls) -> RandomState:
-        states = [(torch.default_generator, torch.default_generator.get_state())]
-        for generator in hooks.device_generators():
-            states.append((generator, generator.get_state()))
-        return cls(states)
-
-    @classmethod
-    def of_everything(cls) -> RandomState:
+    @staticmethod
+    def now() -> "RandomState":
+        generators = (torch.default_generator, *hooks.device_generators())
         numpy = sys.modules.get("numpy.random")
-        return cls(cls.of_torch().generators, random.getstate(), numpy and numpy.get_state())
+        with dispatch.without_modes():
+            states = [(each, each.get_state()) for each in generators]
+        return RandomState(states, random.getstate(), numpy and numpy.get_state(legacy=False))
 
     def restore(self) -> None:
         for generator, state in self.generators:
             generator.set_state(state)
-        if self.python is not None:
-            random.setstate(self.python)
+        random.setstate(self.python)
         if self.numpy is not None:
             sys.modules["numpy.random"].set_state(self.numpy)
 
 
-def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
-    """Where the module's small buffers are kept. Walking a large model each step would be slow."""
+class Models:
+    """The outermost modules, and their buffers as they were after the last good update."""
+
+    def __init__(self) -> None:
+        self.known: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """Each with the slots of its small buffers: walking a large model each step would be slow."""
+        self._saved: dict[int, tuple[list[tuple[dict[str, Any], str, Any]], list[Tensor]]] = {}
+
+    def keep_buffers(self, module: nn.Module) -> None:
+        if type(module).__hash__ is None:
+            return
+        slots = self.known.get(module)
+        if slots is None:
+            slots = self.known[module] = _buffer_slots(module)
+        if slots and module.training and id(module) not in self._saved:
+            held: list[Any] = [(table, name, table.get(name)) for table, name in slots]
+            held = [each for each in held if _can_copy(each[2])]
+            with dispatch.without_modes(), dispatch.without_torch_function(), torch.no_grad():
+                self._saved[id(module)] = held, dispatch.clone_all([each[2] for each in held])
+
+    def restore_buffers(self) -> None:
+        for held, copies in reversed(self._saved.values()):
+            for (table, name, buffer), copy in zip(held, copies, strict=True):
+                if buffer.shape == copy.shape:
+                    # Through `.data`, so that a graph that saved the buffer can still run backward.
+                    buffer.data.copy_(copy)
+                    table[name] = buffer
+
+    def forget_buffers(self) -> None:
+        self._saved.clear()
+
+
+def _buffer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     return [
         (table, name)
         for part in module.modules()
@@ -50,22 +83,6 @@ def buffer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
         for name, buffer in table.items()
         if buffer is not None and (nn.parameter.is_lazy(buffer) or buffer.numel() <= LARGEST_BUFFER)
     ]
-
-
-class Buffers:
-    """A copy of a module's buffers, such as the running statistics that a NaN would corrupt."""
-
-    def __init__(self, slots: list[tuple[dict[str, Any], str]]) -> None:
-        found = ((table, name, table.get(name)) for table, name in slots)
-        self._held: list[tuple[dict[str, Any], str, Any]] = [e for e in found if _can_copy(e[2])]
-        self._copies = dispatch.clone_all([buffer for *_, buffer in self._held])
-
-    def restore(self) -> None:
-        for (table, name, buffer), copy in zip(self._held, self._copies, strict=True):
-            if buffer.shape == copy.shape:
-                # Through `.data`, so that a graph that saved the buffer can still run backward.
-                buffer.data.copy_(copy)
-                table[name] = buffer
 
 
 def _can_copy(buffer: Any) -> bool:

@@ -8,51 +8,77 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
-from torchsan.checks.nonfinite import measuring
+from torchsan.checks.nonfinite import measuring, reads
+from torchsan.checks.nonfinite.damage import CANNOT_TELL
 from torchsan.checks.nonfinite.evidence import NAN
 from torchsan.checks.nonfinite.python_tests import TestedInPython
-from torchsan.checks.nonfinite.reads import Reads
 from torchsan.checks.nonfinite.refusals import is_deliberate
+from torchsan.checks.nonfinite.traces import Use
 from torchsan.checks.nonfinite.tracker import Tracker
 from torchsan.core import patches
 from torchsan.core.events import ValueRead
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Call
 from torchsan.core.sites import Site
 from torchsan.findings import Finding
 from torchsan.intercept import module_calls
-from torchsan.watch import verdicts
-from torchsan.watch.rerun import rerun
-from torchsan.watch.window import KeptCall, Window
+from torchsan.watch import sources, verdicts
+from torchsan.watch.rerun import Rerun
+from torchsan.watch.tape import Tape
 
 STEADY_UPDATES = 8
 
-_INDUCTOR_INDEX = re.compile(r"index out of bounds")
 _ABOUT_NAN = re.compile(r"(?i)\bnan\b")
 
 
 class _Leak(NamedTuple):
+    monitor: Monitor
+    search: sources.Search
     words: str
     site: Site
-    calls: list[KeptCall]
-    may_be_dropped: bool
+    use: Use
+    step: int
+    is_loss: bool
+
+    def draft(self) -> None:
+        """The rerun's finding is complete, so it is submitted as it is."""
+        reporter, finding = self.monitor.reporter, self.search.finding
+        fault = verdicts.left_the_program(self.words, self.site.location)
+        if self.search.is_marker or reporter.ignores(
+            finding.code if finding else fault.code, self.site
+        ):
+            return
+        if finding is None:
+            severity = "note" if self.use <= Use.UNKNOWN else fault.severity
+            verdicts.report(self.monitor, dataclasses.replace(fault, severity=severity), self.step)
+            return
+        if self.use is Use.UNKNOWN:
+            remarks = (*finding.remarks, CANNOT_TELL)
+            finding = dataclasses.replace(finding, severity="warning", remarks=remarks)
+        elif self.use is Use.MAY_BE_DROPPED:
+            finding = dataclasses.replace(finding, severity="note")
+        reporter.submit(finding, raises=False)
 
 
 class Leaks:
-    """A NaN that has left the program. It waits, as it may be the loss of an update to come."""
+    """A NaN of unknown source that the program reads. Its verdict waits, as at `full`."""
 
-    def __init__(self, monitor: Monitor, window: Window) -> None:
+    def __init__(self, monitor: Monitor, tape: Tape) -> None:
         self._monitor = monitor
-        self._window = window
-        self._waiting: _Leak | None = None
-        self._judged: set[Site] = set()
+        self._tape = tape
+        self._searched: dict[Site, sources.Search] = {}
+        self._was_tested = False
         self._item_patch = ExitStack()
         self._updates = STEADY_UPDATES
         monitor.session.undo.callback(self._item_patch.close)
+        monitor.events.subscribe(ValueRead, self._read)
         monitor.events.subscribe(TestedInPython, lambda event: self.forget())
+        monitor.rules.after(reads.TESTS | reads.COMPARISONS, self._test)
         self.expect_results()
 
     def expect_results(self) -> None:
@@ -62,75 +88,114 @@ class Leaks:
 
     def after_good_update(self) -> None:
         """Optimizers call `item` for each parameter, so steady training goes without that patch."""
-        if self._waiting is not None:
-            self.report()
+        self._was_tested = False
+        reporter = self._monitor.reporter
+        for key, leak in reporter.all_held(_Leak).items():
+            if leak.is_loss:  # Its batch was skipped.
+                reporter.hold(key, leak._replace(use=Use.MAY_BE_DROPPED))
         self._updates += 1
         if self._updates == STEADY_UPDATES:
             self._item_patch.close()
 
-    def notice(self, event: ValueRead) -> None:
+    def _test(self, call: Call) -> None:
+        tensor = call.args[0]
+        if reads.is_test(call) and isinstance(tensor, Tensor) and not self._monitor.sees_ops:
+            self._monitor.log.ask(tensor, self._tested)
+
+    def _tested(self, low: float, high: float) -> None:
+        if math.isnan(low):
+            self._was_tested = True
+            self.forget()
+
+    def _read(self, event: ValueRead) -> None:
         monitor, tensor = self._monitor, event.tensor
-        if self._waiting or monitor.scaling or event.to == "file" or not tensor.is_floating_point():
+        if monitor.scaling or event.to == "file" or not tensor.is_floating_point():
             return
-        trace = monitor.part(Tracker).of(tensor) if monitor.sees_ops else None
-        values = dispatch.stored_values(tensor)
-        if values is None or (trace and trace.source.kind != "unseen"):
+        trace, values = monitor.part(Tracker).of(tensor), dispatch.stored_values(tensor)
+        if values is None or self._was_tested or monitor.thread.in_optimizer:
             return
-        if NAN in measuring.measured("", values).holds:
-            # In an array, or among good values in a list, it is often a marker for a missing one.
-            may_be_dropped = event.to == "numpy" or (
-                event.to == "python" and measuring.has_finite(values)
-            )
-            calls = list(self._window.calls)
-            self._waiting = _Leak(event.words, monitor.sites.live(), calls, may_be_dropped)
-            monitor.part(Reads).expect_python_test()
+        if trace and not trace.is_guess and (monitor.sees_ops or not _has_16_bits(self._tape)):
+            return
+        if NAN not in measuring.measured("", values).holds:
+            return
+        site = monitor.sites.live()
+        use = Use.RESULT if event.to == "terminal" else reads.use_in_python(values, NAN, site)
+        # Now, as the tape and the weights move on.
+        if site not in self._searched:
+            self._searched[site] = sources.of_result(monitor, self._tape.entries, event.words, site)
+        if trace and not trace.is_guess:  # The glue may only have met what a module had lost.
+            if (earlier := self._searched[site].finding) and earlier.family == "precision":
+                monitor.reporter.submit(earlier, raises=False)
+                trace.source.tested = True
+            return
+        is_loss = tensor.requires_grad and tensor.numel() == 1
+        leak = _Leak(
+            monitor, self._searched[site], event.words, site, use, monitor.session.step, is_loss
+        )
+        monitor.reporter.hold((_Leak, site), leak, "update" if use is Use.RESULT else "end")
+        monitor.part(reads.Reads).expect_python_test(until_tested=True)
 
     def forget(self) -> None:
-        self._waiting = None
+        for key in self._monitor.reporter.all_held(_Leak):
+            self._monitor.reporter.dismiss(key)
 
-    def report(self) -> None:
-        if self._waiting is None:
-            return
-        monitor = self._monitor
-        (words, site, calls, may_be_dropped), self._waiting = self._waiting, None
-        if site in self._judged:
-            return
-        self._judged.add(site)
-        fault = verdicts.left_the_program(words, site.location)
-        lead = rerun(monitor, calls, words)
-        if lead is not None and lead.is_marker:
-            return
-        if lead is not None and lead.is_certain:
-            monitor.reporter.submit(lead.finding, raises=False)
-        elif not monitor.reporter.ignores(fault.code, site):
-            if may_be_dropped:
-                fault = dataclasses.replace(fault, severity="note")
-            verdicts.report(monitor, fault, monitor.session.step)
+
+def _has_16_bits(tape: Tape) -> bool:
+    calls = [entry for entry in tape.entries if entry.kind == "call"]
+    modules = (entry.function for entry in calls if isinstance(entry.function, torch.nn.Module))
+    has_narrow_weights = any(p.element_size() == 2 for each in modules for p in each.parameters())
+    return has_narrow_weights or any(entry.context.autocast for entry in calls)
 
 
 def explain_error(
     monitor: Monitor,
-    window: Window,
+    tape: Tape,
     ending: BaseException,
     complete: Callable[[Finding, None], Finding],
 ) -> None:
-    """Find the origin of a bad index, or what lies behind an error about a NaN or an index."""
-    errors = sanitizer_errors(ending)
-    if errors:
-        known = errors[0].finding
-        value = known.details.get("value")
-        worth_it = known.family == "index" and known.origin is None and not monitor.sees_ops
-    else:
-        text = str(ending)
-        about_nan = not monitor.sees_ops and (_ABOUT_NAN.search(text) or _stops_at_nan(ending))
-        worth_it = bool(about_nan or _INDUCTOR_INDEX.search(text))
-    lead = rerun(monitor, list(window.calls)[-1:], "the model's output") if worth_it else None
-    if lead is None or not lead.is_certain:
+    """Run the step again, for the cause or the origin that lies in ops that were not seen."""
+    errors, ledger = sanitizer_errors(ending), monitor.session.ledger
+    known = errors[0].finding if errors else None
+    if not tape.entries or isinstance(ending, MemoryError | torch.OutOfMemoryError):
         return
-    if not errors:
-        monitor.reporter.submit(complete(lead.finding, None), raises=False)
-    elif lead.finding.cause == known.cause or str(value) == NAN:
-        monitor.session.ledger.replace(errors[0], complete(lead.finding, None))
+    if known and known.family in ("nonfinite", "precision", "graph"):
+        return
+    if known:
+        is_about_nan = str(known.details.get("value")) == NAN
+    else:
+        is_about_nan = bool(_ABOUT_NAN.search(str(ending))) or _stops_at_nan(ending)
+    if is_about_nan:
+        site = Site.of_traceback(ending.__traceback__)
+        finding = sources.of_result(monitor, tape.entries, "the model's output", site).finding
+    elif isinstance(ending, Exception) and not tape.entries[-1].has_ended:
+        finding = _repeated(monitor, tape, ending)
+    else:
+        return
+    if finding is None:
+        return
+    finding = complete(finding, None)
+    if errors:
+        ledger.replace(errors[0], finding)
+    else:
+        ledger.drop_errors_of(finding.family)  # They were made from the exception alone.
+        monitor.reporter.submit(finding, raises=False)
+
+
+def _repeated(monitor: Monitor, tape: Tape, ending: Exception) -> Finding | None:
+    """The exception's finding, if it comes again. Compiled code has words of its own for it."""
+    rerun = Rerun(monitor, tape.entries)
+    rerun.run(judge=lambda inner: None, is_enough=lambda inner: False)
+    if rerun.failure is None:
+        return None
+    errors = sanitizer_errors(rerun.failure)
+    is_same = _first_line(rerun.failure) == _first_line(ending)
+    return (
+        (errors[0].finding if errors else rerun.error) if is_same or monitor.uses_compile else None
+    )
+
+
+def _first_line(error: BaseException) -> str:
+    return re.sub(r"\d+", "", str(error).partition("\n")[0])
 
 
 def _stops_at_nan(ending: BaseException) -> bool:

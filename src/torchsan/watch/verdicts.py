@@ -24,11 +24,10 @@ def _what(loss: float | None, step: int) -> str:
     return f"{damaged(loss)} {state} at step {step}"
 
 
-def notice(loss: float | None, step: int, *, replays: bool) -> str:
-    plan = "the same batches run again" if replays else "the next steps run"
+def notice(loss: float | None, step: int) -> str:
     return (
-        f"torchsan: {_what(loss, step)}. The update is withheld, and {plan} with every op checked. "
-        "Do not trust what the program logs for these steps."
+        f"torchsan: {_what(loss, step)}. The update is withheld, and the next steps run with every "
+        "op checked, to find the line."
     )
 
 
@@ -44,10 +43,10 @@ def not_found(loss: float | None, step: int, why: str) -> Fault:
 def unrepeatable(loss: float | None, step: int) -> Fault:
     return Fault(
         "unrepeatable-fault",
-        f"{_what(loss, step)}, but the same batches on the same weights were fine the second time",
+        f"{_what(loss, step)}, but the step was fine when torchsan ran it again",
         "suspect what differs between two runs: a nondeterministic kernel, a compiled region "
-        "(the replay ran eagerly), a random generator of your own, or the hardware. The updates "
-        "during the replay were withheld, and your step counter and scheduler moved on",
+        "(the rerun was eager), state or a random generator of your own, or the hardware. The "
+        "update was withheld",
         details={"value": loss},
         severity="warning",
     )

@@ -1,7 +1,7 @@
-"""Keeps the weights whole when a step goes bad, and searches for the line."""
+"""Decides which ops are seen, keeps the weights whole when a step goes bad, and finds the line."""
 
+import threading
 import weakref
-from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,83 +11,75 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchsan._compat.tensors import tensors_in
-from torchsan.checks.nonfinite import measuring, other_causes
-from torchsan.checks.nonfinite.tracker import Tracker
-from torchsan.checks.nonfinite.updates import UpdateJudged
-from torchsan.core import events, optimizers, patches
+from torchsan._compat.modules import is_sharded
+from torchsan.checks.nonfinite.damage import Verdicts
+from torchsan.checks.nonfinite.updates import RerunEnded, RerunStarts, UpdateJudged, Updates
+from torchsan.core import events, optimizers
 from torchsan.core.monitor import Monitor
-from torchsan.core.reporter import is_distributed
 from torchsan.findings import Finding
-from torchsan.intercept import exact_results, module_calls
+from torchsan.intercept import module_calls
 from torchsan.render import terminal
-from torchsan.watch import rescue, symptoms, verdicts
-from torchsan.watch.rerun import Lead, rerun
-from torchsan.watch.window import KeptBatch, KeptCall, Window
+from torchsan.watch import budget, rescue, sources, symptoms, verdicts
+from torchsan.watch.rerun import has_ranks
+from torchsan.watch.states import Models
+from torchsan.watch.tape import Entry, Tape
 
 SEARCH_STEPS = 200
-"""With no batches to replay, so many steps are checked in full for the fault to come again."""
-SPARE_UPDATES = 2
-"""After the last replayed batch is fetched, a loop that reads ahead has yet to run it."""
+"""If the rerun does not show the fault, so many steps are checked in full for it to come again."""
 
 
 @dataclass
 class _Search:
-    """A fault whose line is being looked for."""
-
     step: int
     loss: float | None
-    queue: deque[KeptBatch]
-    calls: list[KeptCall]
-    lead: Lead | None
-    replays: bool
-    updates_left: int
+    updates_left: int = SEARCH_STEPS
 
 
 class Watcher:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._window = Window(monitor)
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
+        self._tape = Tape(monitor)
+        self._budget = budget.Budget(monitor)
+        self._models = Models()
+        self._leaks = symptoms.Leaks(monitor, self._tape)
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Each with the glue ops that its update earns."""
+        self._running: dict[object, Entry] = {}
         self._search: _Search | None = None
+        self._early: sources.Search | None = None
         self._withheld: list[tuple[Tensor, Any]] | None = None
-        self._leaks = symptoms.Leaks(monitor, self._window)
         self._eager = ExitStack()
         self._always_full = monitor.sees_ops
-        self._in_opening = monitor.session.has_opening
-        self._for_opening = ExitStack()
-        self._steps_in_full = False
+        self._full_until = monitor.settings.opening_ops if monitor.session.has_opening else 0
         self._wanted_until = 0
+        self._steps_in_full = False
 
     def install(self) -> None:
         monitor, on = self._monitor, self._monitor.events.subscribe
         monitor.share(module_calls.patch)
         monitor.session.undo.callback(self._eager.close)
-        monitor.session.undo.callback(self._for_opening.close)
-        if self._in_opening and monitor.mode is not None:
-            self._for_opening.enter_context(patches.shared(exact_results.patch))
-        monitor.batches.again = self._batch_again
+        monitor.session.undo.callback(self._tape.clear)
         monitor.reporter.enrichers.append(self._found)
-        on(events.BatchFetched, lambda event: self._batch_fetched(*event))
-        on(events.ModuleCalled, lambda event: self._outermost_call(*event))
-        on(events.BackwardEnded, lambda event: self._window.trained_on())
+        monitor.rules.around(lambda info: True, self._tape.around_op)
+        monitor.rules.around(lambda info: True, self._budget.around_op)
+        on(events.BatchFetched, self._batch_fetched)
+        on(events.CallStarts, self._call_starts)
+        on(events.CallEnded, self._call_ended)
         on(events.OpsWanted, self._ops_wanted)
+        on(events.BackwardEnded, self._backward_ended)
         on(UpdateJudged, self._judged)
         on(events.UpdateEnded, self._after_update)
-        on(events.ValueRead, self._value_read)
         on(events.Crashed, lambda event: self._crashed(event.error))
         on(events.Ending, lambda event: self._before_finish(event.error))
         self._set_level()
 
     def _set_level(self) -> None:
-        monitor, settings = self._monitor, self._monitor.settings
-        if self._in_opening and monitor.ops_seen >= settings.opening_ops:
-            self._in_opening = False
-            self._for_opening.close()
-        asked = settings.full_from is not None and monitor.session.step >= settings.full_from
-        closely = asked or self._search is not None
-        monitor.sees_ops = closely or self._always_full or self._in_opening
-        monitor.sees_ops |= monitor.ops_seen < self._wanted_until
+        monitor, full_from = self._monitor, self._monitor.settings.full_from
+        closely = self._search is not None or (
+            full_from is not None and monitor.session.step >= full_from
+        )
+        is_asked = monitor.ops_seen < max(self._full_until, self._wanted_until)
+        monitor.sees_ops = closely or is_asked or self._always_full
         if closely != self._steps_in_full:
             self._steps_in_full = closely
             self._eager.close()
@@ -98,97 +90,95 @@ class Watcher:
         self._wanted_until = self._monitor.ops_seen + event.ops
         self._set_level()
 
-    def _batch_fetched(self, dataset: object, content: Any) -> None:
-        if self._search is None:
-            self._window.keep_batch(dataset, content)
+    def _batch_fetched(self, event: events.BatchFetched) -> None:
+        if self._tape.is_open():
+            self._tape.add_batch(event.batch)
 
-    def _outermost_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._in_opening or self._wanted_until:
+    def _call_starts(self, event: events.CallStarts) -> None:
+        function, args, kwargs, is_backward = event
+        if self._monitor.sees_ops:
             self._set_level()
-            self._monitor.look()
-        if not (module.training and torch.is_grad_enabled()):
-            self._leaks.expect_results()
-        if self._search is None:
-            self._window.keep_call(module, args, kwargs)
+        if not self._tape.is_open() or self._is_capturing():
             return
-        # A loop that reads ahead runs a batch long after it was fetched.
-        with self._monitor.checking():
-            for call in self._search.calls:
-                if call.module() is module and _same_tensors(
-                    [args, kwargs], [call.args, call.kwargs]
-                ):
-                    call.random.restore()
-                    self._monitor.batches.pinned = call.batch
+        if is_backward:
+            entry = self._tape.add_backward(function, args, kwargs)
+        else:
+            self._budget.earn(budget.OPS_FOR_A_CALL)
+            entry = self._tape.add_call(function, args, kwargs)
+            if isinstance(function, nn.Module):
+                self._models.keep_buffers(function)
+            if not (entry.context.with_grad and entry.context.training):
+                self._leaks.expect_results()
+        self._running[threading.get_ident()] = entry
 
-    def _batch_again(self, dataset: object) -> Any:
-        search, monitor = self._search, self._monitor
-        kept = (
-            next((each for each in search.queue if each.dataset == id(dataset)), None)
-            if search
-            else None
-        )
-        if search is None or kept is None:
-            return NotImplemented
-        search.queue = deque(each for each in search.queue if each is not kept)
-        with monitor.checking():
-            kept.random.restore()
-            monitor.batches.pinned = kept.batch
-            for tensor in tensors_in(kept.content):
-                if not measuring.is_finite(tensor) and not monitor.part(Tracker).known(tensor):
-                    monitor.part(Tracker).start(tensor, "input", other_causes.in_batch)
-        return kept.content
+    def _is_capturing(self) -> bool:
+        return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
-    def _value_read(self, event: events.ValueRead) -> None:
-        if self._search is None:
-            self._leaks.notice(event)
+    def _call_ended(self, event: events.CallEnded) -> None:
+        if (entry := self._running.pop(threading.get_ident(), None)) and not event.failed:
+            self._tape.ended(entry, event.result)
+
+    def _backward_ended(self, event: events.BackwardEnded) -> None:
+        """With no optimizer, the program is about to write the bad gradients into its weights."""
+        monitor = self._monitor
+        if self._optimizers or self._early or monitor.sees_ops or has_ranks():
+            return
+        if monitor.part(Updates).last_loss_is_bad:
+            with monitor.checking():
+                last = self._tape.last_backward_pass()
+                self._early = sources.of_bad_step(monitor, last, not self._budget.has_run_out, None)
 
     def _judged(self, verdict: UpdateJudged) -> None:
-        monitor, search = self._monitor, self._search
-        if verdict.optimizer is not None and verdict.optimizer not in self._optimizers:
-            self._optimizers[verdict.optimizer] = None
+        monitor, optimizer = self._monitor, verdict.optimizer
+        if optimizer is not None and optimizer not in self._optimizers:
+            weights = len(optimizers.parameters(optimizer))
+            self._optimizers[optimizer] = budget.OPS_FOR_AN_UPDATE + weights // 2
         tripped = verdict.tripped and verdicts.UNTRACED not in monitor.reporter.ignored
         if tripped:
             self._leaks.forget()
-            self._window.restore_buffers()
-            if search is None and not verdict.explained:
-                self._trip(verdict)
+            self._models.restore_buffers()
+            if self._search is None and (not verdict.explained or has_ranks()):
+                self._find_source(verdict)
         else:
             self._leaks.after_good_update()
-        if verdict.optimizer is None:  # A GradScaler has skipped the step.
-            self._step_ended()
+        if optimizer is None:  # A GradScaler has skipped the step.
+            self._step_ended(None)
             monitor.look()
-        elif tripped or (self._search is not None and self._search.replays):
+        elif tripped:
             # An optimizer passes over a parameter that has no gradient.
-            self._withheld = [(p, p.grad) for p in optimizers.parameters(verdict.optimizer)]
+            self._withheld = [(p, p.grad) for p in optimizers.parameters(optimizer)]
             for parameter, _ in self._withheld:
                 parameter.grad = None
         elif not verdict.routine:
             monitor.sees_ops = True  # For this step alone, which could corrupt the weights itself.
 
-    def _trip(self, verdict: UpdateJudged) -> None:
-        monitor, window = self._monitor, self._window
-        step, batches = monitor.session.step, window.to_replay()
-        parameters = [p for optimizer in self._optimizers for p in optimizers.parameters(optimizer)]
-        corrupted = [
-            p for p in parameters if p.grad is not None and not measuring.is_finite(p.grad)
-        ]
-        lead = rerun(monitor, list(window.calls), verdicts.damaged(verdict.loss), corrupted)
-        # With no batches to replay, what the rerun shows of the module itself is all there will be.
-        if lead and (lead.is_certain or (not batches and lead.finding.phase != "input")):
-            monitor.reporter.submit(self._found(lead.finding, None))
+    def _find_source(self, verdict: UpdateJudged) -> None:
+        monitor, tape, optimizer = self._monitor, self._tape, verdict.optimizer
+        together = None
+        if optimizer is not None and has_ranks() and any(map(is_sharded, self._models.known)):
+            is_ready = tape.is_whole and all(k.is_intact for e in tape.entries for k in e.kept)
+            together = None if monitor.events.offer(RerunStarts(optimizer, is_ready)) else optimizer
+        saw_all = not self._budget.has_run_out and tape.is_whole
+        early, self._early = self._early, None
+        finding, is_clean, _ = early or sources.of_bad_step(
+            monitor, tape.entries, saw_all, together
+        )
+        monitor.events.notify(RerunEnded(optimizer, finding is not None))
+        step = monitor.session.step
+        if verdict.explained:
             return
-        updates = (
-            (len(batches) + SPARE_UPDATES) * max(1, len(self._optimizers))
-            if batches
-            else SEARCH_STEPS
-        )
-        self._search = _Search(
-            step, verdict.loss, deque(batches), list(window.calls), lead, bool(batches), updates
-        )
-        if not monitor.reporter.is_finishing and not (
-            is_distributed() and torch.distributed.get_rank()
-        ):
-            terminal.show(verdicts.notice(verdict.loss, step, replays=bool(batches)))
+        if finding is not None:
+            monitor.reporter.submit(self._found(finding, None))
+        elif monitor.part(Verdicts).report_without_rerun():
+            return
+        elif is_clean and tape.is_whole and monitor.sees_glue and not has_ranks():
+            verdicts.report(monitor, verdicts.unrepeatable(verdict.loss, step), step)
+        else:
+            self._search = _Search(step, verdict.loss)
+            if not (
+                monitor.reporter.is_finishing or (has_ranks() and torch.distributed.get_rank())
+            ):
+                terminal.show(verdicts.notice(verdict.loss, step))
 
     def _after_update(self, event: events.UpdateEnded) -> None:
         if self._withheld is not None:
@@ -196,51 +186,46 @@ class Watcher:
                 parameter.grad = gradient
             self._withheld = None
             self._monitor.session.step -= 1
-        self._step_ended()
+        self._step_ended(event.optimizer)
 
-    def _step_ended(self) -> None:
-        search, self._wanted_until = self._search, 0
-        if search is None or not search.replays:
-            self._window.clear()
-        if search is not None:
+    def _step_ended(self, optimizer: Optimizer | None) -> None:
+        def changed() -> set[int]:
+            return set(map(id, optimizers.parameters(optimizer) if optimizer else ()))
+
+        self._tape.end_step(changed, more_updates=len(self._optimizers) > 1)
+        self._models.forget_buffers()
+        self._budget.earn(self._optimizers.get(optimizer, 0) if optimizer else 0)
+        self._wanted_until, self._early = 0, None
+        if (search := self._search) is not None:
             search.updates_left -= 1
             if search.updates_left < 0:
                 self._give_up(search, f"it did not come again in the next {SEARCH_STEPS} steps")
-        if (
-            search is not None
-            or self._monitor.sees_ops
-            or self._monitor.settings.full_from is not None
-        ):
-            self._set_level()
+        self._set_level()
 
     def _give_up(self, search: _Search, why: str) -> None:
-        monitor = self._monitor
-        if search.replays and search.updates_left < 0 and not search.queue:
-            monitor.batches.pinned = None
-            verdicts.report(monitor, verdicts.unrepeatable(search.loss, search.step), search.step)
-        elif search.lead is not None:
-            monitor.reporter.submit(self._found(search.lead.finding, None), raises=False)
-        else:
-            verdicts.report(monitor, verdicts.not_found(search.loss, search.step, why), search.step)
+        self._monitor.events.notify(RerunEnded(None, found=False))
+        verdicts.report(
+            self._monitor, verdicts.not_found(search.loss, search.step, why), search.step
+        )
         self._search = None
 
     def _found(self, finding: Finding, evidence: object) -> Finding:
-        """An error ends the search, with the buffers as they were before the bad step."""
+        """An error ends the search. A NaN's leaves the buffers as they were before the bad step."""
         if finding.severity != "error":
             return finding
-        if self._search is not None:
-            self._search = None
-            self._window.restore_buffers()
+        self._search = None
+        if finding.family in ("nonfinite", "precision"):
+            self._models.restore_buffers()
         if not self._monitor.sees_ops:
             finding = verdicts.with_unknown_origin(finding)
         folder = self._monitor.settings.rescue
         if folder is None or "rescue" in finding.details:
             return finding
-        return rescue.save(Path(folder), finding, self._window, self._optimizers)
+        return rescue.save(Path(folder), finding, self._tape, self._models, self._optimizers)
 
     def _crashed(self, ending: BaseException) -> None:
-        if self._search is None:
-            symptoms.explain_error(self._monitor, self._window, ending, self._found)
+        if not self._monitor.sees_ops or self._monitor.uses_compile:
+            symptoms.explain_error(self._monitor, self._tape, ending, self._found)
 
     def _before_finish(self, ending: BaseException | None) -> None:
         if self._search is not None:
@@ -248,19 +233,3 @@ class Watcher:
             return
         if isinstance(ending, SystemExit) and ending.code:
             self._crashed(ending)
-        if not isinstance(ending, Exception):
-            self._leaks.report()
-
-
-def _same_tensors(these: Any, those: Any) -> bool:
-    left, right = list(tensors_in(these)), list(tensors_in(those))
-    return (
-        bool(left)
-        and len(left) == len(right)
-        and all(
-            a.shape == b.shape
-            and a.dtype == b.dtype
-            and bool(torch.isclose(a, b, 0, 0, equal_nan=True).all())
-            for a, b in zip(left, right, strict=True)
-        )
-    )

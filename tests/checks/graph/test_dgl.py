@@ -101,13 +101,13 @@ USES = [
 def test_shared_ids_that_change_are_found_at_the_next_use(use, level):
     def program():
         source, target = t([0, 1]), t([1, 2])
-        graph = dgl.graph((source, target))  # watch
+        graph = dgl.graph((source, target))
         graph.ndata["h"] = torch.ones(3, 1)
-        target += 1  # full
+        target += 1  # culprit
         use(graph)
 
     finding = error_of(program, level=level)
-    assert (finding.details["value"], mark(finding.location)) == (3, level)
+    assert (finding.details["value"], mark(finding.location)) == (3, "culprit")
 
 
 def test_a_file_is_checked_as_it_is_loaded(tmp_path):

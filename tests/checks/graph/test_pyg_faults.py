@@ -397,7 +397,7 @@ def test_a_write_in_place_is_blamed():
         SAGEConv(2, 2)(graph.x, graph.edge_index)
 
     assert mark(error_of(program).location) == "written"
-    assert mark(error_of(program, level="watch").location) == "built"
+    assert mark(error_of(program, level="watch").location) == "written"
 
 
 def test_a_graph_that_is_built_on_demand_for_a_later_batch():
@@ -412,7 +412,7 @@ def test_a_graph_that_is_built_on_demand_for_a_later_batch():
         list(DataLoader(Rings(), 2, sampler=range(6)))
 
     assert mark(error_of(program).location) == "written"
-    assert mark(error_of(program, level="watch").location) == "built"
+    assert mark(error_of(program, level="watch").location) == "written"
 
 
 def test_a_change_to_one_graph_that_is_built_on_demand_leaves_the_others_alone(level):

@@ -131,7 +131,9 @@ def test_at_watch_a_marker_is_no_alarm():
 
     metric = Undefined()
     assert severities(lambda: print(metric()), level="watch") == []
-    assert severities(lambda: torch.tensor([1, torch.nan]).numpy(), level="watch") == ["note"]
+    assert severities(lambda: torch.tensor([1, torch.nan]).numpy(), level="watch") == []
+    from_before = torch.tensor([1, torch.nan])
+    assert severities(lambda: from_before.numpy(), level="watch") == ["note"]
 
 
 def test_a_note_at_each_step_does_not_hide_a_bad_gradient():

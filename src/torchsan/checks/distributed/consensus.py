@@ -13,7 +13,13 @@ from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.damage import UNTRACED, Verdicts
 from torchsan.checks.nonfinite.traces import Damage, Trace, foremost
 from torchsan.checks.nonfinite.tracker import Tracker
-from torchsan.checks.nonfinite.updates import GRADIENTS, UpdateJudged, Updates
+from torchsan.checks.nonfinite.updates import (
+    GRADIENTS,
+    RerunEnded,
+    RerunStarts,
+    UpdateJudged,
+    Updates,
+)
 from torchsan.core import optimizers
 from torchsan.core.events import Ending, UpdateStarts
 from torchsan.core.ledger import sanitizer_errors
@@ -52,6 +58,11 @@ class Consensus:
         monitor.share(teams.follow_wrappers)
         on(UpdateStarts, self._before_update, first=True)
         on(UpdateJudged, lambda event: self._forget_update())
+        on(
+            RerunStarts,
+            lambda event: self._on_any_rank(event.optimizer, not event.is_ready) is not False,
+        )
+        on(RerunEnded, self._rerun_ended)
         on(Ending, lambda event: self._before_finish(event.error), first=True)
         monitor.part(Updates).agree = self._agree
         monitor.reporter.enrichers.append(self._enrich)
@@ -87,6 +98,21 @@ class Consensus:
                 job, joint, any(map(collectives.was_received, filter(None, traces)))
             )
         return bool(verdict.tripped)
+
+    def _on_any_rank(self, optimizer: Optimizer | None, holds: bool) -> bool | None:
+        """None if the ranks cannot be asked."""
+        job = this_job() if dist.is_initialized() else None
+        team = teams.team_of(optimizer) if job and optimizer else None
+        numbers = job.highest(team, [holds]) if job and team else None
+        return None if numbers is None else bool(numbers[0])
+
+    def _rerun_ended(self, event: RerunEnded) -> None:
+        found = self._on_any_rank(event.optimizer, event.found)
+        if found is not False and not event.found and (job := this_job()):
+            if not self._monitor.settings.keep_going:
+                self._follow(job, wait=bool(found))
+            elif found:
+                self._stop_searching()
 
     def _bad_gradients(self, optimizer: Optimizer) -> list[Trace | None]:
         """The trace of each non-finite gradient."""
@@ -155,7 +181,7 @@ class Consensus:
             raise session.ledger.error(finding, None, count=0)
 
     def _stop_searching(self) -> None:
-        """A replay that another rank cut short says nothing about this one."""
+        """A search that another rank cut short says nothing about this one."""
         self._monitor.reporter.ignored.add(UNTRACED)
 
     def _enrich(self, finding: Finding, evidence: object) -> Finding:

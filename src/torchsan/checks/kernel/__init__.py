@@ -11,8 +11,7 @@ def install(monitor: Monitor) -> None:
     settings = monitor.settings
     monitor.rules.on_failure.append(functools.partial(failures.op_failed, monitor))
     monitor.events.subscribe(ProgramFailed, lambda event: ending.explain(monitor, event.error))
-    if settings.level == "full" or settings.fix:
-        monitor.share(composites.override_to_report)
+    monitor.share(composites.override_to_report)
     if settings.fix:
         monitor.share(composites.override_to_repair)
     if settings.target:

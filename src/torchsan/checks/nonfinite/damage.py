@@ -32,6 +32,8 @@ class Verdicts:
         """Of damage that was certain, and may account for a bad update."""
         self.early_losses: deque[dict[str, Any]] = deque(maxlen=HISTORY_STEPS)
         """Stands in for the session's history, in a loop that updates its weights by hand."""
+        self._waiting: Damage | None = None
+        self._is_last_word = False
         self._blamed_forward: set[Place | None] = set()
 
     def report(self, damage: Damage, **how: Any) -> None:
@@ -40,7 +42,8 @@ class Verdicts:
         if (held := self._reporter.held(key)) and held.damage.use is Use.LOSS and not how:
             damage = held.damage  # That is where the program could have stopped it.
         self._reporter.dismiss(key)
-        self.reported += not self._waits_for_rerun(damage)
+        self._waiting = damage if self._waits_for_rerun(damage) else None
+        self.reported += self._waiting is None
         if draft := self.draft(damage, "error"):
             self._reporter.send(draft, **how)
 
@@ -91,7 +94,25 @@ class Verdicts:
         )
 
     def _waits_for_rerun(self, damage: Damage) -> bool:
-        return damage.trace.source.kind == "unseen" and self._monitor.settings.level == "watch"
+        """Its source, or an earlier one, may lie in ops that `watch` did not see."""
+        trace, monitor = damage.trace, self._monitor
+        if monitor.settings.level != "watch" or self._is_last_word:
+            return False
+        may_have_another = trace.is_guess or damage.use is Use.LOSS
+        return trace.source.kind == "unseen" or (may_have_another and not monitor.sees_ops)
+
+    def report_without_rerun(self) -> bool:
+        """The rerun has shown nothing, so a source that was seen in the glue stands."""
+        damage, self._waiting = self._waiting, None
+        if damage is None or damage.trace.is_guess:
+            return False
+        self._is_last_word = True
+        try:
+            if draft := self.draft(damage, "error"):
+                self._reporter.send(draft)
+        finally:
+            self._is_last_word = False
+        return True
 
 
 class _Held(NamedTuple):

@@ -39,6 +39,7 @@ class Event:
     inputs: Sequence[Input]
     is_literal: bool = False
     in_logdet: bool = False
+    saw_every_op: bool = True
     in_python: Trace | None = None
     """The unintended value that the program last read into a Python number or an array."""
 
@@ -79,6 +80,10 @@ def trace_of(event: Event) -> Trace:
         # An op that adds to its operand in place has left nothing of it to measure.
         unwritten = (each for each in event.inputs if each.unwritten and each.operand.low is None)
         if hop.holds == NAN and not info.is_random and (source := next(unwritten, None)):
+            return _first_seen(event, source)
+        # At `watch`, an operand that has no trace may have come out of a module with a NaN in it.
+        unmeasured = (e for e in event.inputs if e.operand.low is None and not event.saw_every_op)
+        if (source := next(unmeasured, None)) and not info.is_random:
             return _first_seen(event, source)
         return event.starts("produced")
     if hop.holds == NAN and not trace.is_unintended:

@@ -46,6 +46,7 @@ class Reads:
         """Read since the last test, each with whether it is a loss."""
         self._skipped: Counter[Site] = Counter()
         """How many losses the program has found bad since its last backward pass, by source."""
+        self._is_awaited = False
         self._wrappers: ExitStack | None = None
         monitor.session.undo.callback(self._forget)
         monitor.rules.after(["_local_scalar_dense"], self._item)
@@ -58,8 +59,9 @@ class Reads:
         on(BackwardEnded, lambda event: self._skipped.clear())
         on(UpdateEnded, self._after_update)
 
-    def expect_python_test(self) -> None:
+    def expect_python_test(self, until_tested: bool = False) -> None:
         """In `math.isnan(x.item())` the function is looked up before the read, so this comes first."""
+        self._is_awaited |= until_tested
         if self._wrappers is None:
             self._wrappers = ExitStack()
             self._wrappers.enter_context(patches.shared(python_tests.patch))
@@ -80,14 +82,14 @@ class Reads:
                 self._verdicts.dismiss(damage)
                 self._verdicts.hold(damage._replace(use=Use.MAY_BE_DROPPED))
         self._tracker.in_python = None
-        if not self._in_python:
+        if not (self._in_python or self._is_awaited):
             self._forget()
 
     def _item(self, call: Call) -> None:
         monitor, operand = self._monitor, call.args[0]
         if isinstance(call.result, float) and not math.isfinite(call.result):
             with monitor.checking():
-                self._read(ValueRead(operand, "python"))
+                monitor.events.notify(ValueRead(operand, "python"))
         elif monitor.log.waiting and monitor.log.defers(operand):
             with monitor.checking():
                 monitor.log.read()
@@ -106,7 +108,7 @@ class Reads:
         if not (trace.is_unintended and trace.computed) or scaler_sees_to_it:
             return
         if event.to in ("python", "numpy"):
-            damage = damage._replace(use=_use_in_python(tensor, damage))
+            damage = damage._replace(use=use_in_python(tensor, trace.holds, damage.site))
             trace.source.was_read, self._tracker.in_python = True, trace
             if len(self._in_python) < MOST_READ:
                 self._in_python[trace.source] = damage, _is_loss(tensor)
@@ -115,18 +117,16 @@ class Reads:
 
     def _tested_in_python(self, event: object) -> None:
         """Which of the values that were read it got is not known, so it counts for all."""
-        read, self._in_python = self._in_python, {}
+        read, self._in_python, self._is_awaited = self._in_python, {}, False
         for damage, is_loss in read.values():
             self._tested(is_loss, damage.trace, self._monitor.sites.live())
 
     def _test(self, call: Call) -> None:
         if not (self._tracker.may_have_traces or self._monitor.log.waiting):
             return
-        operand, other = call.args[0], call.bound.get("other")
-        is_inf = isinstance(other, float) and math.isinf(other)
-        if call.info.name in TESTS or other is operand or is_inf:
+        if is_test(call):
             with self._monitor.checking():
-                for tensor in tensors_in([operand, other]):
+                for tensor in tensors_in([call.args[0], call.bound.get("other")]):
                     self._tracker.if_traced(
                         tensor, functools.partial(self._tested, _is_loss(tensor))
                     )
@@ -155,9 +155,15 @@ class Reads:
                 self._tracker.if_traced(call.args[0], decides)
 
 
-def _use_in_python(tensor: Tensor, damage: Damage) -> Use:
+def is_test(call: Call) -> bool:
+    other = call.bound.get("other")
+    is_inf = isinstance(other, float) and math.isinf(other)
+    return call.info.name in TESTS or other is call.args[0] or is_inf
+
+
+def use_in_python(tensor: Tensor, holds: str, site: Site) -> Use:
     among_good_values = measuring.has_finite(tensor)
-    if damage.site.is_in_package or (among_good_values and damage.trace.holds != NAN):
+    if site.is_in_package or (among_good_values and holds != NAN):
         return Use.MAY_BE_DROPPED
     return Use.UNKNOWN if among_good_values or python_tests.may_be_unseen() else Use.NUMBER
 

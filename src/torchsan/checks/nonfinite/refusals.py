@@ -79,7 +79,7 @@ class Refusals:
             return
         reach = LINES_TO_A_STOP if is_deliberate(ending) else NEAR_LINES
         is_near = 0 <= failed.line[1] - damage.site.line[1] <= reach
-        is_recent = monitor.ops_seen - ops < RECENT_OPS and monitor.sees_ops
+        is_recent = monitor.ops_seen - ops < RECENT_OPS and (monitor.sees_ops or monitor.sees_glue)
         if is_near and is_recent and damage.trace.is_unintended:
             words = f"code that then raises {type(ending).__name__}"
             self._verdicts.report(Damage(damage.trace, words, damage.site), raises=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-import itertools
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -54,7 +54,8 @@ class Source:
     """The program has looked for it, with `isnan` or the like."""
     was_read: bool = False
     batch: Batch | None = None
-    serial: int = field(default_factory=itertools.count().__next__)
+    time: int = field(default_factory=time.perf_counter_ns)
+    """Only its order counts."""
 
     @property
     def cause(self) -> Fault:
@@ -79,6 +80,12 @@ class Trace(NamedTuple):
     @property
     def is_weak(self) -> bool:
         return self.source.kind in _WEAK_EVIDENCE
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether the value, or the Inf that it was made from, was there when first seen."""
+        source = self.source
+        return any(each and each.kind in ("unseen", "presumed") for each in (source, source.parent))
 
     def through(self, hop: Hop, *, computes: bool) -> Trace:
         hops = self.hops
@@ -117,7 +124,7 @@ def foremost(traces: Iterable[Trace | None]) -> Trace | None:
         return (
             not trace.is_unintended,
             _WEAK_EVIDENCE.get(trace.source.kind, 0),
-            trace.source.serial,
+            trace.source.time,
         )
 
     return min(filter(None, traces), key=rank, default=None)

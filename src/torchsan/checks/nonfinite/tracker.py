@@ -204,6 +204,7 @@ class Tracker:
                 is_literal=info.is_arrival and _is_literal(values, result, is_loading),
                 in_logdet=slogdet is not None and slogdet.location == entry.site.location,
                 in_python=self.in_python,
+                saw_every_op=self._monitor.sees_ops,
             )
         )
         if trace.source.evidence is evidence:

@@ -38,6 +38,18 @@ class UpdateJudged(NamedTuple):
     """The step itself cannot produce a NaN."""
 
 
+class RerunStarts(NamedTuple):
+    """Offered before `watch` runs a sharded model again. Taken if some rank cannot take part."""
+
+    optimizer: Optimizer
+    is_ready: bool
+
+
+class RerunEnded(NamedTuple):
+    optimizer: Optimizer | None
+    found: bool
+
+
 class _Losses:
     """The backward passes since the last update."""
 
@@ -74,6 +86,10 @@ class Updates:
             on(events.UpdateEnded, self._after_update)
         on(events.ScalerStepped, self._scaler_stepped)
         on(events.Ending, self._ending)
+
+    @property
+    def last_loss_is_bad(self) -> bool:
+        return self._losses.last_is_bad
 
     def _before_backward(self, event: events.BackwardStarts) -> None:
         if not self._monitor.scaling:
@@ -115,7 +131,7 @@ class Updates:
                 monitor.log.ask(values, self._note_loss)
             elif is_loss:
                 self._note_loss(dispatch.item(values))
-            if monitor.sees_ops:
+            if monitor.sees_ops or defers or not is_loss or self._losses.last_is_bad:
                 self._tracker.if_traced(root, functools.partial(self._root_is_bad, is_loss))
 
     def _note_loss(self, loss: float, _: float = 0) -> None:

@@ -93,7 +93,7 @@ def test_a_nan_at_step_500_has_its_line_and_leaves_the_weights_of_step_499(where
     ],
     ids=str,
 )
-def test_the_replay_copes_with_the_usual_loops(where, loop, loader):
+def test_the_rerun_copes_with_the_usual_loops(where, loop, loader):
     model = Model(inside=where == "inside")
     reference = copy.deepcopy(model)
     Loop(reference, **loop)(data(60, bad=16), until=7)
@@ -111,7 +111,7 @@ def test_the_finding_is_that_of_full():
         assert getattr(at_watch, key) == getattr(at_full, key)
 
 
-def test_the_replay_draws_the_same_random_numbers():
+def test_the_rerun_draws_the_same_random_numbers():
     def program():
         torch.manual_seed(0)
         weight = nn.Parameter(torch.ones(1))
@@ -125,24 +125,44 @@ def test_the_replay_draws_the_same_random_numbers():
     assert (at_watch.message, at_watch.step) == (at_full.message, at_full.step)
 
 
-def test_a_fault_in_the_last_batch_of_the_last_epoch_is_replayed():
+def test_a_fault_in_the_last_batch_of_the_last_epoch_is_found():
     finding = error_of(lambda: Loop(Model())(data(20, bad=19)), level="watch")
     assert mark(finding.location) == "outside"
 
 
 @pytest.mark.parametrize("every", [1, 4])
-def test_a_loop_that_ends_before_the_replay_still_gets_a_finding(every, capsys):
-    model = Model()
-    finding = error_of(lambda: Loop(model, every)(data(40, bad=9), until=4), level="watch")
-    assert (finding.code, finding.location) == ("nonfinite-untraced", None)
-    assert f"--full-from {finding.step}" in finding.hint
-    assert all(parameter.abs().max() < 10 for parameter in model.parameters())
-    assert ("withheld" in capsys.readouterr().err) == (every == 1)
-
-
-def test_full_from_finds_what_the_replay_could_not():
-    finding = error_of(lambda: Loop(Model())(data(40, bad=9), until=4), level="watch", full_from=4)
+def test_a_fault_in_the_last_turn_of_the_loop_gets_its_line(every):
+    finding = error_of(lambda: Loop(Model(), every)(data(40, bad=9), until=4), level="watch")
     assert mark(finding.location) == "outside"
+
+
+class Overwriting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.log_())  # culprit
+
+
+def overwrite(*values):
+    model = Overwriting(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for value in values:
+        optimizer.zero_grad()
+        model(torch.tensor([value])).sum().backward()
+        optimizer.step()
+        assert model.weight.abs() < 10
+
+
+def test_a_step_that_cannot_run_again_is_withheld_and_gets_no_line(capsys):
+    finding = error_of(lambda: overwrite(0.0, 2.0), level="watch")
+    assert (finding.code, finding.location) == ("nonfinite-untraced", None)
+    assert "--full-from 0" in finding.hint and "withheld" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("values", "settings"), [((0.0,), {"full_from": 0}), ((0.0, 2.0, 0.0), {}), ((2.0, 0.0), {})]
+)
+def test_other_ways_to_the_line_of_a_module_that_overwrites_its_input(values, settings):
+    finding = error_of(lambda: overwrite(*values), level="watch", **settings)
+    assert mark(finding.location) == "culprit"
 
 
 def test_without_a_loader_the_module_runs_again():
@@ -153,7 +173,7 @@ def test_without_a_loader_the_module_runs_again():
     )
 
 
-def test_without_a_loader_the_next_occurrence_is_caught():
+def test_without_a_loader_a_fault_in_the_loss_is_found():
     batches = list(data(40, bad=[21, 35]))
     assert mark(error_of(lambda: Loop(Model())(batches), level="watch").location) == "outside"
 
@@ -182,14 +202,21 @@ def test_a_nan_in_the_data_is_blamed_on_its_batch():
     assert (finding.details["batch"], finding.details["batch_rows"]) == (6, [1])
 
 
-def test_a_clean_replay_is_said_and_training_goes_on():
-    weight = nn.Parameter(torch.ones(1))
+def test_a_clean_rerun_is_said_and_training_goes_on():
+    divisors = iter([1, 1, 1, 0] + [1] * 20)
+
+    class Flaky(nn.PReLU):
+        def forward(self, x):
+            return self.weight * x / next(divisors)
+
+    model = Flaky(init=1.0)
+    weight = model.weight
 
     def program():
         optimizer = torch.optim.SGD([weight], lr=0.01)
-        for step, batch in enumerate(DataLoader(torch.ones(20, 1))):
+        for batch in DataLoader(torch.ones(20, 1)):
             optimizer.zero_grad()
-            (weight * batch / (step != 3)).sum().backward()
+            model(batch).sum().backward()
             optimizer.step()
 
     (finding,) = findings_of(program, level="watch")
@@ -208,7 +235,8 @@ def test_in_inference_the_module_runs_again():
 
 
 def test_a_nan_result_of_unknown_source_is_a_warning_without_a_line():
-    (finding,) = findings_of(lambda: (torch.zeros(1) / 0).item(), level="watch")
+    from_before = torch.zeros(1) / 0
+    (finding,) = findings_of(from_before.item, level="watch")
     assert (finding.code, finding.severity, finding.location) == (
         "nonfinite-untraced",
         "warning",
@@ -228,7 +256,8 @@ def test_a_bad_index_gets_its_origin_from_a_second_run():
 
 
 def test_an_origin_that_was_not_seen_is_owned_up_to():
-    finding = error_of(lambda: torch.zeros(3)[torch.arange(4)], level="watch")
+    from_before = torch.arange(4)
+    finding = error_of(lambda: torch.zeros(3)[from_before], level="watch")
     assert finding.origin is None
     assert ["`--level full` does" in remark.text for remark in finding.remarks] == [True]
 
@@ -255,14 +284,15 @@ def test_rescue_saves_the_batch_and_the_last_good_state(tmp_path, where):
     assert saved["batches"][0][0][1, 0] == -1
 
 
-def test_a_healthy_run_is_unchanged_and_has_no_dispatch_mode():
+def test_a_healthy_run_is_unchanged_and_its_model_meets_no_dispatch_mode():
     model = Model()
     reference = copy.deepcopy(model)
     Loop(reference, every=2)(data(40, bad=[], shuffle=True))
+    modes = []
+    model.body.register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
     with torchsan.guard(level="watch") as run:
         Loop(model, every=2)(data(40, bad=[], shuffle=True))
-        assert torch._C._len_torch_dispatch_stack() == 0
-    assert run.findings == []
+    assert (run.findings, set(modes)) == ([], {0})
     assert same_state(model, reference)
 
 

@@ -1,0 +1,42 @@
+"""How much glue `watch` may see. It counts ops, not time, so each run sees the same ones."""
+
+from typing import Any
+
+from torchsan._compat.ops import OpInfo
+from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Kernel
+
+MOST_OPS = 20_000
+"""The budget starts with so many ops, and so does that for ops inside a DataLoader."""
+OPS_FOR_AN_UPDATE = 32
+OPS_FOR_A_CALL = 2
+OPS_TO_RESUME = 1000
+
+
+class Budget:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._left = self._left_in_loaders = MOST_OPS
+        self.has_run_out = False
+        monitor.sees_glue = monitor.sees_loaders = True
+
+    def earn(self, ops: int) -> None:
+        self._left = min(self._left + ops, MOST_OPS)
+        if self._left >= OPS_TO_RESUME:
+            self._monitor.sees_glue = True
+
+    def around_op(self, info: OpInfo, kernel: Kernel) -> Kernel:
+        monitor = self._monitor
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            if not monitor.sees_ops:
+                if monitor.batches.pinned is None:
+                    self._left -= 1
+                    monitor.sees_glue = self._left > 0
+                else:
+                    self._left_in_loaders -= 1
+                    monitor.sees_loaders = self._left_in_loaders > 0
+                self.has_run_out |= not (monitor.sees_glue and monitor.sees_loaders)
+            return kernel(*args, **kwargs)
+
+        return counted
