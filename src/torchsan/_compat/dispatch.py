@@ -62,6 +62,9 @@ class BottomMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # `uncompiled` does the same without a wrapper around every op.
 
+    def is_on(self) -> bool:
+        return bool(mode_count()) and self in _stack()
+
     def switch(self, on: bool) -> None:
         """Put the mode on this thread's stack, or take it off, wherever it is."""
         if not mode_count():

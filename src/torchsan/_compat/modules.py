@@ -23,4 +23,4 @@ def is_sharded(module: Module) -> bool:
 
 def plain_path(path: str) -> str:
     """A module's path without the step through a `torch.compile` wrapper."""
-    return path.replace("_orig_mod.", "")
+    return ".".join(step for step in path.split(".") if step != "_orig_mod")

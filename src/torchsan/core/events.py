@@ -1,6 +1,6 @@
 """What happens in a run, as frozen records, and the subscriptions to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -12,7 +12,7 @@ from torchsan.core.preconditions import Rule
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
 from torchsan.core.threads import Checking, ThreadState
-from torchsan.findings import SanitizerError
+from torchsan.findings import Phase, SanitizerError
 
 E = TypeVar("E")
 
@@ -112,6 +112,29 @@ class PreconditionBroken(NamedTuple):
     subject_fact: object
     """What the op log knew of the rule's subject."""
     plain: Exception | None
+    raises: bool
+
+
+class CompiledRan(NamedTuple):
+    """While ops are seen: a compiled graph has given these results or gradients."""
+
+    graph: object
+    phase: Phase
+    values: Sequence[Tensor | None]
+    again: Callable[[], Sequence[Any]]
+    """Runs it op by op, which is slow. For each of `values` it gives tagged tensors, or else ()."""
+
+
+class CompiledCheckFailed(NamedTuple):
+    """A rule was broken in a compiled graph, and is not when that runs again."""
+
+    low: int
+    high: int
+    bound: int
+    """Of indices that span `low` to `high`; -1 for another kind of rule."""
+    site: Site
+    step: int
+    plain: Exception
     raises: bool
 
 

@@ -39,12 +39,14 @@ def monitor_of(session: Session) -> Monitor | None:
 
 
 class Monitor:
-    def __init__(self, session: Session, reporter: type[Reporter] = Reporter) -> None:
+    def __init__(
+        self, session: Session, reporter: type[Reporter] = Reporter, sites: type[Sites] = Sites
+    ) -> None:
         needs.require(needs.CORE)
         self.session = session
         self.settings = session.settings
         self.thread = thread = ThreadState(session.bug)
-        self.sites = Sites()
+        self.sites = sites()
         self.batches = Batches()
 
         self.events = Events(thread)

@@ -17,6 +17,7 @@ class Rule(ABC):
     On the CPU torchsan asks `holds`. On an accelerator it must not wait for the answer: it keeps
     the flag from `broken`, launches the kernel on `harmless`, and reads all flags together later.
     Until then it keeps a copy of the rule, so a rule holds no large tensor beside its subject.
+    Under torch.compile `broken` and `harmless` are traced into the graph: they write nothing in place.
     """
 
     subject: Tensor

@@ -142,6 +142,16 @@ class Site:
                 return outer
         return self
 
+    def inside(self, frames: list[tuple[CodeType, int]], modules: list[Module]) -> Site:
+        """The site of an op in a compiled graph that was called here. Both start innermost."""
+        root = [(code.co_filename, code.co_firstlineno) for code, _ in frames[-1:]]
+        starts = [(code.co_filename, code.co_firstlineno) for code, _ in self._frames]
+        depth = starts.index(root[0]) + 1 if root and root[0] in starts else 0
+        inner = Site(())
+        inner._frames, inner._ignored = frames + self._frames[depth:], self._ignored
+        inner._modules = [*map(weakref.ref, modules), *self._modules]
+        return inner
+
     @property
     def line(self) -> tuple[str, int] | None:
         return (self.location.file, self.location.line) if self.location else None

@@ -15,6 +15,7 @@ _AFTER_FAMILIES = {
     "torchsan.intercept.host_transfers": "the check of results that leave the program",
     "torchsan.intercept.blind_spots": "the notice of compiled and scripted code",
     "torchsan.intercept.profiling": "the pause while PyTorch's profiler runs",
+    "torchsan.intercept.compiled": "the checks inside compiled regions",
     "torchsan.intercept.loaders": "the batch and rows of a finding",
     "torchsan.intercept.mode": "the check of each op",
     "torchsan.intercept.exact_results": "the plain last bits of a few ops",

@@ -104,9 +104,9 @@ class EachElement(Rule):
         return self.offenders(unexpanded(self.subject)).any()
 
     def harmless(self) -> Tensor | None:
-        # An expanded index stays expanded: kernels choose their algorithm by its strides.
+        # Strides stay, as algorithms, results and random draws follow them. `masked_fill` loses them.
         values = unexpanded(self.subject)
-        return values.masked_fill(self.offenders(values), 0).expand_as(self.subject)
+        return torch.where(self.offenders(values), 0, values).expand_as(self.subject)
 
     def offence(self, bound: int | None = None) -> Offence:
         return Offence.of(self.subject, self.offenders(self.subject), bound)

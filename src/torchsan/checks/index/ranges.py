@@ -102,4 +102,4 @@ class Padded(InRange):
         return self.offenders(self.subject).any()
 
     def harmless(self) -> Tensor | None:
-        return self.subject.masked_fill(self.offenders(self.subject), 0) if self.bound else None
+        return torch.where(self.offenders(self.subject), 0, self.subject) if self.bound else None

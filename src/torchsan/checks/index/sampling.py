@@ -113,7 +113,7 @@ class Weights(Rule):
         return low >= 0 and high < math.inf and (low > 0 or not self._empty_rows().any())
 
     def harmless(self) -> Tensor:
-        return self.subject.masked_fill(self.broken(), 1)
+        return torch.where(self.broken(), 1, self.subject)
 
     def fault(self) -> Fault:
         unusable = self._unusable()

@@ -69,8 +69,8 @@ class Parts(Rule):
         return (self.subject < 0).any() | self._wrong_sums().any()
 
     def harmless(self) -> Tensor:
-        all_in_the_first = torch.zeros_like(self.subject)
-        all_in_the_first[..., :1].fill_(self.whole)
+        place = torch.arange(self.subject.shape[-1], device=self.subject.device)
+        all_in_the_first = (place == 0).to(self.subject.dtype) * self.whole
         return torch.where(self.broken(), all_in_the_first, self.subject)
 
     def cpu_raises(self) -> bool:
@@ -104,17 +104,16 @@ class Offsets(Rule):
 
     def _offenders(self) -> Tensor:
         offsets = self.subject
-        bad = (offsets < 0) | (offsets > self.size)
-        bad[..., 1:].logical_or_(offsets[..., 1:] < offsets[..., :-1])
-        if self.from_zero:
-            bad[..., :1].logical_or_(offsets[..., :1] != 0)
-        return bad
+        first = offsets[..., :1]
+        wrong_start = first != 0 if self.from_zero else first < 0
+        falls = torch.cat([wrong_start, offsets[..., 1:] < offsets[..., :-1]], -1)
+        return falls | (offsets < 0) | (offsets > self.size)
 
     def broken(self) -> Tensor:
         return self._offenders().any()
 
     def harmless(self) -> Tensor:
-        return self.subject.masked_fill(self.broken(), 0)
+        return torch.where(self.broken(), 0, self.subject)
 
     def cpu_raises(self) -> bool:
         return self.from_zero and bool(self.subject[0] != 0 or self.subject[-1] > self.size)

@@ -1,5 +1,6 @@
 """Family `nonfinite`: follows each NaN and Inf from its source, and reports it where it does damage."""
 
+from torchsan.checks.nonfinite.compiled import Compiled
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.reads import Reads
 from torchsan.checks.nonfinite.refusals import Refusals
@@ -16,4 +17,5 @@ def install(monitor: Monitor) -> None:
     reads = monitor.provide(Reads(monitor, tracker, verdicts))
     Scanner(monitor, tracker, Writes(monitor, tracker, verdicts))
     monitor.provide(Updates(monitor, tracker, verdicts))
+    Compiled(monitor, tracker)
     Refusals(monitor, tracker, verdicts, reads)

@@ -101,6 +101,12 @@ class Tracker:
         self._keep(values, trace)
         return trace
 
+    def adopt(self, slot: Slot, trace: Trace, is_scalar: bool) -> None:
+        """Take over a trace that a rerun has found."""
+        self._has_found, slot.fact = True, trace
+        if is_scalar and trace.is_unintended and trace.computed:
+            self._monitor.events.notify(ScalarIsBad())
+
     def overwritten(self, values: Tensor) -> None:
         """Finite values were written to `values`."""
         if (trace := self.known(values)) and (
