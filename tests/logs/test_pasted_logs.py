@@ -297,3 +297,25 @@ def test_any_text_gets_an_answer(log):
     report = logs.read(io.BytesIO(("." * 10_000 + "\n" + log).encode()))
     assert report.findings or report.unseen
     assert json.loads(report.to_json())["schema"] == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "call", "words"),
+    [
+        ("x = self.words(ids)", "return torch.embedding(weight, input)", "for an embedding"),
+        ("x = self.wpe(places)", "return torch.embedding(weight, input)", "position"),
+        ("x = pick(embedded)", "return embedded.gather(1, slots)", "`gather`"),
+    ],
+)
+def test_gathers_assert_under_an_embedding_is_the_embeddings(line, call, words):
+    log = (
+        "+ CUDA_LAUNCH_BLOCKING=1 python fit.py\n"
+        "/src/cuda/ScatterGatherKernel.cu:163: operator(): block: [0,0,0], thread: [1,0,0] "
+        "Assertion `idx_dim >= 0 && idx_dim < index_size` failed.\n"
+        "Traceback (most recent call last):\n"
+        f'  File "net.py", line 12, in forward\n    {line}\n'
+        f'  File "lib.py", line 40, in call\n    {call}\n'
+        "RuntimeError: CUDA error: device-side assert triggered\n"
+    )
+    (finding,) = logs.read(io.BytesIO(log.encode())).findings
+    assert words in finding.message

@@ -59,6 +59,8 @@ def _wait_for(argv: list[str]) -> int:
 
 def _is_in_foreground() -> bool:
     """If so, the terminal sends Ctrl-C to the command itself, and a second one would hurry it."""
-    with contextlib.suppress(OSError, AttributeError), open(os.ctermid()) as tty:
+    if not hasattr(os, "ctermid"):
+        return True  # Windows sends it to every process of the console.
+    with contextlib.suppress(OSError), open(os.ctermid()) as tty:
         return os.tcgetpgrp(tty.fileno()) == os.getpgrp()
     return False

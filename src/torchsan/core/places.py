@@ -51,7 +51,9 @@ def _has_installed_packages(folder: str) -> bool:
 
 
 def is_in(package: str, file: str) -> bool:
-    return f"/{package}/" in file.replace("\\", "/")
+    """Whether the file belongs to an imported package. Any other folder may have its name too."""
+    folders = getattr(sys.modules.get(package), "__path__", ())
+    return file.startswith(tuple(folder + os.sep for folder in folders))
 
 
 def _position(code: CodeType, offset: int) -> tuple[int, int, int | None, int | None]:

@@ -36,7 +36,8 @@ class Rule(ABC):
     def harmless(self) -> Tensor | None:
         """Without a sync: the subject's values if the rule holds, else some that the kernel takes.
 
-        None if there are none. torchsan then waits for `holds` on every device.
+        None if there are none. torchsan then waits for `holds` on every device. A rule that only
+        warns gives the subject itself.
         """
         return None
 

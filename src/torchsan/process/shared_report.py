@@ -38,6 +38,7 @@ def write_share(report: Report, path: Path, ranks: Collection[Rank], started: fl
     from filelock import FileLock
 
     shares = Spool(path.with_name(f".{path.name}.shares"))
+    shares.folder.mkdir(mode=0o700, exist_ok=True)  # Older versions of filelock do not make it.
     with FileLock(shares.folder / "lock"):
         shares.drop_older_than(started)
         shares.hand_in(report)

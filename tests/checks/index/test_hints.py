@@ -31,6 +31,16 @@ def loss(labels, classes):
 
 HINTS = {
     "added token": (lambda: lookup("words", T([0, 9])), "`nn.Embedding(10, 4)`"),
+    "a later column": (
+        lambda: lookup("words", T([[8, 11], [1, 2]])[:, 0]),
+        "`nn.Embedding(12, 4)`",
+    ),
+    "a later batch": (lambda: F.cross_entropy(zeros(2, 3), T([1, 3, 5, 0])[:2]), "at least 6"),
+    "labels in a table": (
+        lambda: F.cross_entropy(zeros(2, 3), T([[40, 0], [25, 4]])[:, 1]),
+        "at least 5",
+    ),
+    "raw ids beside": (lambda: lookup("words", T([[9, 70412]] * 2)[:, 0]), "`nn.Embedding(10, 4)`"),
     "ids from 1": (lambda: lookup("users", T([1, 8])), "count from 1, subtract 1"),
     "raw ids": (lambda: lookup("users", T([70412, 3])), "return_inverse=True"),
     "-100 as a token": (lambda: lookup("words", T([3, -100])), "labels == -100"),

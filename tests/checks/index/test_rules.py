@@ -71,14 +71,25 @@ def test_a_healthy_subject_holds_and_is_its_own_substitute(row):
         assert harmless is None or torch.equal(harmless, rule.subject)
 
 
-@pytest.mark.parametrize(
-    "row", [row for row in ROWS if not row.name.endswith(" length")], ids=lambda row: row.name
-)
+ON_HOST = ("searchsorted", "normal", "bincount", "segments short", "ctc input", "ctc target")
+"""For these CUDA raises an ordinary exception, so nothing may stand in for the subject."""
+
+
+def is_on_host(row):
+    return row.name.startswith(ON_HOST) or row.name == "repeats"
+
+
+@pytest.mark.parametrize("row", [r for r in ROWS if not is_on_host(r)], ids=lambda row: row.name)
 def test_forward_and_backward_kernels_take_the_substitute_for_a_faulty_subject(row):
     first = next(rule for rule in rules_met(row.faulty) if rule.broken())
     assert not first.holds()
     assert first.cpu_raises() == row.cpu_raises
     assert dataclasses.replace(first, subject=first.harmless()).holds()
+
+
+@pytest.mark.parametrize("row", list(filter(is_on_host, ROWS)), ids=lambda row: row.name)
+def test_what_cuda_raises_on_the_host_is_not_put_off(row):
+    assert any(rule.harmless() is None for rule in rules_met(row.healthy))
 
 
 @each_row

@@ -50,3 +50,11 @@ def test_the_table_names_real_ops_and_its_torch():
     for name, row in table().ops.items():
         assert hasattr(torch.ops.aten, name)
         assert row["lacks"] and not set(row["lacks"]) & set(row["has"])
+
+
+@pytest.mark.parametrize(("version", "severity"), [("2.9.1", "warning"), ("3.0.0+cu130", "note")])
+def test_another_release_than_the_tables_is_owned_up_to(version, severity, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", version)
+    (finding,) = findings_of(lambda: LINKS @ LINKS, target="cuda")
+    assert finding.severity == severity
+    assert "CUDA kernels that differ" in " ".join(capsys.readouterr().err.split())

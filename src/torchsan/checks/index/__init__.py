@@ -4,11 +4,20 @@ Arguments of the wrong shape or dtype yield no rule: PyTorch refuses those on th
 words. So do values that the kernel never reads.
 """
 
-from torchsan.checks.index import asserts, compiled, embeddings, indexing, losses, sampling, sizes
+from torchsan.checks.index import (
+    asserts,
+    compiled,
+    embeddings,
+    indexing,
+    losses,
+    offsets,
+    sampling,
+    sizes,
+)
 from torchsan.core.events import CompiledCheckFailed
 from torchsan.core.monitor import Monitor
 
-__all__ = ["asserts", "embeddings", "indexing", "install", "losses", "sampling", "sizes"]
+__all__ = ["asserts", "embeddings", "indexing", "install", "losses", "offsets", "sampling", "sizes"]
 
 
 def install(monitor: Monitor) -> None:

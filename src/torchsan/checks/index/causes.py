@@ -5,7 +5,7 @@ of causes, the most telling first; its last one always answers.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchsan.core.fault import Context
 
@@ -28,6 +28,14 @@ class Overrun:
     dim: int = 0
     counts_up: bool = False
     """Whether the values run 0, 1, 2 and so on, as positions do."""
+    highest: int | None = None
+    """In the tensor that the values are a slice of, whose other slices are likely to follow."""
+
+    @property
+    def needed(self) -> int:
+        """A size that is enough for every value seen."""
+        is_plausible = self.highest is not None and self.highest <= 10 * self.bound + 100
+        return max(self.high, self.highest or 0 if is_plausible else 0) + 1
 
     @property
     def far(self) -> bool:
@@ -39,7 +47,16 @@ Cause = Callable[[Overrun, Context], str | None]
 
 
 def likely_cause(causes: Sequence[Cause], overrun: Overrun, context: Context) -> str:
-    return next(hint for cause in causes if (hint := cause(overrun, context)))
+    def hint_for(found: Overrun) -> str:
+        return next(hint for cause in causes if (hint := cause(found, context)))
+
+    hint = hint_for(overrun)
+    if hint == hint_for(replace(overrun, highest=None)):
+        return hint
+    return (
+        f"{hint}. That size is for the whole tensor that these values are a slice of, which "
+        f"reaches {overrun.highest}; this slice reaches {overrun.high}"
+    )
 
 
 def is_transformers(context: Context) -> bool:
@@ -57,7 +74,7 @@ def tokenizer_outgrew_model(found: Overrun, context: Context) -> str | None:
         return None
     return (
         "if you added tokens to the tokenizer, resize the embedding to at least "
-        f"{found.high + 1} rows: `model.resize_token_embeddings(len(tokenizer))`; "
+        f"{found.needed} rows: `model.resize_token_embeddings(len(tokenizer))`; "
         "otherwise load the tokenizer and the model from the same checkpoint"
     )
 

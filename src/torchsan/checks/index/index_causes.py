@@ -88,12 +88,12 @@ def position_table(found: Overrun, context: Context) -> str | None:
     padding = getattr(context.module, "padding_idx", None)
     skipped = getattr(context.module, "offset", 0 if padding is None else padding + 1)
     skipped = skipped if isinstance(skipped, int) else 0
-    limit, length = found.bound - skipped, found.high + 1 - skipped
+    limit, length = found.bound - skipped, found.needed - skipped
     fix = (
         f"truncate or split it, `tokenizer(text, truncation=True, max_length={limit})`; "
         "generated tokens count too"
         if is_transformers(context)
-        else f"split or truncate it to {limit}, or give the table at least {found.high + 1} rows"
+        else f"split or truncate it to {limit}, or give the table at least {found.needed} rows"
     )
     return (
         f"if this is the position table, a sequence of {length} is longer than the {limit} "
@@ -107,7 +107,7 @@ def counting_past_the_end(found: Overrun, context: Context) -> str | None:
     return (
         f"the indices count up to {found.high}: if these are positions, the sequence is longer "
         f"than the position table or cache, so shorten it to {found.bound} or make room for "
-        f"{found.high + 1}; otherwise take the end of the range from the tensor that it indexes"
+        f"{found.needed}; otherwise take the end of the range from the tensor that it indexes"
     )
 
 
@@ -124,9 +124,9 @@ def small_embedding(found: Overrun, _: Context) -> str:
     width = found.shape[-1] if found.shape else "..."
     grow = (
         "if a token or id was added after the embedding was sized, give it at least "
-        f"{found.high + 1} rows: `nn.Embedding({found.high + 1}, {width})`"
+        f"{found.needed} rows: `nn.Embedding({found.needed}, {width})`"
     )
-    from_one = found.high == found.bound and found.low > 0
+    from_one = found.needed == found.bound + 1 and found.low > 0
     return f"{grow}; if the ids count from 1, subtract 1" if from_one else grow
 
 
@@ -149,7 +149,7 @@ def one_past_the_end(found: Overrun, context: Context) -> str | None:
     return (
         f"{found.bound} is one past the end: {from_one}if a value at the very top of its range "
         f'gives it, that belongs in slot {found.bound - 1}; if it marks "none", leave those '
-        f"entries out; otherwise make room for {found.bound + 1}"
+        f"entries out; otherwise make room for {found.needed}"
     )
 
 

@@ -37,17 +37,30 @@ def _along(tensor: Tensor, dim: int, index: Tensor, use: Use) -> Iterable[Rule]:
 
 
 def _within(bound: int, index: Tensor, use: Use) -> Iterable[Rule]:
-    return (InRange(index, bound, use),) if index.dtype is torch.int64 and index.numel() else ()
+    if index.dtype is not torch.int64 or not index.numel():
+        return ()
+    return (InRange(index, bound, use, on_host=use is SORTER),)
+
+
+def _as_index_put(tensor: Tensor) -> bool:
+    """CUDA's deterministic writes go through `index_put_`, which counts from either end."""
+    return tensor.is_cuda and torch.are_deterministic_algorithms_enabled()
 
 
 @precondition(
     *(aten.index_select.default, aten.index_select.out),
-    *(aten.index_add.default, aten.index_add.out, aten.index_add_.default),
     *(aten.index_reduce.default, aten.index_reduce.out, aten.index_reduce_.default),
-    *(aten.index_copy.default, aten.index_copy.out, aten.index_copy_.default),
 )
 def slices(tensor: Tensor, dim: int, index: Tensor, *_: object, **__: object) -> Iterable[Rule]:
     return _along(tensor, dim, index, ALONG_DIM) if index.dim() <= 1 else ()
+
+
+@precondition(
+    *(aten.index_add.default, aten.index_add.out, aten.index_add_.default),
+    *(aten.index_copy.default, aten.index_copy.out, aten.index_copy_.default),
+)
+def written(tensor: Tensor, dim: int, index: Tensor, *_: object, **__: object) -> Iterable[Rule]:
+    return (filled if _as_index_put(tensor) else slices)(tensor, dim, index)
 
 
 @precondition(
@@ -67,10 +80,16 @@ def filled(tensor: Tensor, dim: int, index: Tensor, *_: object, **__: object) ->
     *(aten.scatter_add.default, aten.scatter_add.out, aten.scatter_add_.default),
     *(aten.scatter_reduce.two, aten.scatter_reduce.two_out, aten.scatter_reduce_.two),
 )
-def elements(tensor: Tensor, dim: int, index: Tensor, *_: object, **__: object) -> Iterable[Rule]:
-    return (
-        _along(tensor, dim, index, ALONG_DIM) if (index.dim() or 1) == (tensor.dim() or 1) else ()
-    )
+def elements(
+    tensor: Tensor, dim: int, index: Tensor, source: object = None, *rest: object, **options: object
+) -> Iterable[Rule]:
+    if (index.dim() or 1) != (tensor.dim() or 1):
+        return ()
+    reduce = rest[0] if rest else options.get("reduce", "sum")
+    # With more dimensions the index is flattened first, and a negative one hits another row.
+    is_put = isinstance(source, Tensor) and tensor.dim() == 1 and reduce in ("sum", "add", "mean")
+    wraps = is_put and _as_index_put(tensor)
+    return _along(tensor, dim, index, FROM_EITHER_END if wraps else ALONG_DIM)
 
 
 @precondition(aten.take_along_dim.default, aten.take_along_dim.out)

@@ -43,7 +43,7 @@ def marker_without_ignore(found: Overrun, _: Context) -> str | None:
 
 
 def single_output(found: Overrun, _: Context) -> str | None:
-    if (found.bound, found.high) != (1, 1):
+    if (found.bound, found.needed) != (1, 2):
         return None
     return (
         "if this is a yes-or-no task, give the model 2 outputs, or keep the one and use "
@@ -52,7 +52,7 @@ def single_output(found: Overrun, _: Context) -> str | None:
 
 
 def labels_from_one(found: Overrun, _: Context) -> str | None:
-    if found.high != found.bound or found.low < 1:
+    if found.needed != found.bound + 1 or found.low < 1:
         return None
     return (
         f"if the labels count from 1 to {found.bound}, subtract 1: `labels - 1`; if there are "
@@ -68,14 +68,14 @@ def transformers_head(found: Overrun, context: Context) -> str | None:
         return None
     return labels_from_one(found, context) or (
         f"if there are more than {found.bound} classes, load the model with "
-        f"`num_labels={found.high + 1}` or more"
+        f"`num_labels={found.needed}` or more"
     )
 
 
 def few_classes(found: Overrun, _: Context) -> str:
     return (
         f"the labels reach {found.high}: if there are that many classes, make room for at least "
-        f"{found.high + 1} (the last layer's outputs, `num_classes`); if their numbers have gaps, "
+        f"{found.needed} (the last layer's outputs, `num_classes`); if their numbers have gaps, "
         f"renumber them 0 to {found.bound - 1}"
     )
 
@@ -88,7 +88,7 @@ def ctc_alphabet(found: Overrun, _: Context) -> str:
         )
     return (
         "the blank takes a class of its own: if the alphabet has grown or starts at 1, give the "
-        f"last layer at least {found.high + 1} outputs"
+        f"last layer at least {found.needed} outputs"
     )
 
 

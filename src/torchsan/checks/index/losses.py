@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchsan.checks.index import label_causes
 from torchsan.checks.index.causes import Overrun, likely_cause
-from torchsan.checks.index.offence import INDEX_DTYPES, EachElement
+from torchsan.checks.index.offence import INDEX_DTYPES, EachElement, overloads
 from torchsan.checks.index.ranges import InRange, Padded, Use
 from torchsan.checks.index.sizes import NotNegative
 from torchsan.core.fault import Fault
@@ -37,6 +37,9 @@ class Labels(InRange):
 
     def read(self, values: Tensor) -> Tensor:
         return values != self.ignored
+
+    def used(self, values: Tensor) -> Tensor:
+        return values * self.read(values)
 
     def valid(self) -> str:
         return f"{super().valid()}, or {self.ignored} to be ignored"
@@ -80,9 +83,6 @@ class CtcLengths(EachElement):
 
     def offenders(self, values: Tensor) -> Tensor:
         return (values < 0) | (values > self.bound)
-
-    def harmless(self) -> None:
-        return None
 
     def fault(self) -> Fault:
         offence = self.offence(self.bound)
@@ -190,13 +190,20 @@ def ctc(
     inputs, lengths = (torch.as_tensor(each, device="cpu") for each in (inputs, lengths))
     if any(each.numel() != batch or each.is_floating_point() for each in (inputs, lengths)):
         return
-    yield CtcLengths(inputs, steps, *INPUT_LENGTHS)
+    yield CtcLengths(inputs, steps, *INPUT_LENGTHS, on_host=True)
     if padded:
-        yield CtcLengths(lengths, targets.shape[1], *TARGET_LENGTHS)
+        yield CtcLengths(lengths, targets.shape[1], *TARGET_LENGTHS, on_host=True)
     if targets.numel() and padded:
         yield Padded(targets, classes, CTC, lengths=lengths.reshape(-1))
     elif targets.numel():
         yield InRange(targets, classes, CTC)
+
+
+@precondition(*overloads("_cudnn_ctc_loss", "miopen_ctc_loss"))
+def library_ctc(scores: Tensor, targets: Tensor, *_: object, **__: object) -> Iterator[Rule]:
+    """PyTorch sends only joined targets and lengths that it has checked to cuDNN or MIOpen."""
+    if scores.dim() == 3 and targets.dtype in INDEX_DTYPES and targets.numel():
+        yield InRange(targets, scores.shape[-1], CTC)
 
 
 @precondition(aten._ctc_loss_backward.default, aten._ctc_loss_backward.Tensor, echo=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,12 @@ from torchsan.findings.words import dtype_name
 INDEX_DTYPES = frozenset({torch.int64, torch.int32})
 FLOAT_DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
 ROWS_LISTED = 20
+
+
+def overloads(*names: str) -> list[Any]:
+    """Every form of those of these ops that this version of torch has."""
+    packets = [getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)]
+    return [getattr(packet, form) for packet in packets for form in packet.overloads()]
 
 
 def extremes(tensor: Tensor) -> tuple[Any, Any]:
@@ -96,6 +102,9 @@ class Offence:
 class EachElement(Rule):
     """A rule that each element keeps or breaks by itself."""
 
+    on_host: bool = field(default=False, kw_only=True)
+    """CUDA's kernel reads the values too, and raises an ordinary error that a program may catch."""
+
     @abstractmethod
     def offenders(self, values: Tensor) -> Tensor:
         """Which of `values` break the rule, computed without a sync."""
@@ -104,6 +113,8 @@ class EachElement(Rule):
         return self.offenders(unexpanded(self.subject)).any()
 
     def harmless(self) -> Tensor | None:
+        if self.on_host:
+            return None
         # Strides stay, as algorithms, results and random draws follow them. `masked_fill` loses them.
         values = unexpanded(self.subject)
         return torch.where(self.offenders(values), 0, values).expand_as(self.subject)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torchsan._compat.tensors import covers_storage
 from torchsan.checks.index.causes import Cause, Overrun, likely_cause
 from torchsan.checks.index.offence import EachElement, Offence, counts_up, extremes
 from torchsan.core.fault import Fault
@@ -75,6 +76,7 @@ class InRange(EachElement, IndexRule):
             tuple(self.shape),
             self.dim,
             counts_up(values),
+            self._highest_around(),
         )
         return Fault(
             code=use.code,
@@ -83,6 +85,21 @@ class InRange(EachElement, IndexRule):
             label=offence.label(use.noun[1], "out of range"),
             details=offence.details,
         )
+
+    def _highest_around(self) -> int | None:
+        """The highest value in the tensor that the subject is a slice of."""
+        values = self.subject
+        # Labels that are one column of a table have nothing to do with its other columns.
+        is_column = 1 not in values.stride() and values.numel() > 1
+        if covers_storage(values) or (is_column and self.use.code != "index-out-of-range"):
+            return None
+        size = values.untyped_storage().nbytes() // values.element_size()
+        whole = values.detach().as_strided((size,), (1,), 0)
+        return int(self.used(whole.long()).max())
+
+    def used(self, values: Tensor) -> Tensor:
+        """Any values of this kind, with 0 for those that mark something else."""
+        return values
 
     def valid(self) -> str:
         return f"{self.least} to {self.bound - 1}" if self.least < self.bound - 1 else "only 0"

@@ -152,7 +152,7 @@ def _weight_hint(value: float) -> str:
 
 def _between(values: Tensor, parameter: Parameter) -> Iterator[Rule]:
     if values.dtype in FLOAT_DTYPES and values.numel():
-        yield Between(values, parameter)
+        yield Between(values, parameter, on_host=parameter is STD)
 
 
 @precondition(aten.binary_cross_entropy.default, aten.binary_cross_entropy.out)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchsan._compat.tensors import unexpanded
 from torchsan.checks.index.causes import CAST_FROM_NONFINITE, NONFINITE_CAST_HINT
 from torchsan.checks.index.offence import INDEX_DTYPES, EachElement, Offence
+from torchsan.checks.index.offsets import Offsets
 from torchsan.core.fault import Fault
 from torchsan.core.preconditions import Rule, precondition
 from torchsan.findings.words import counted, dtype_name
@@ -60,6 +61,8 @@ class Parts(Rule):
     whole_name: str
     unchecked: bool = False
     """The kernel takes any sizes: too few leave a rest, and too many read out of bounds."""
+    on_host: bool = False
+    """As for `EachElement`."""
 
     def _wrong_sums(self) -> Tensor:
         sums = self.subject.sum(-1)
@@ -68,7 +71,9 @@ class Parts(Rule):
     def broken(self) -> Tensor:
         return (self.subject < 0).any() | self._wrong_sums().any()
 
-    def harmless(self) -> Tensor:
+    def harmless(self) -> Tensor | None:
+        if self.on_host:
+            return None
         place = torch.arange(self.subject.shape[-1], device=self.subject.device)
         all_in_the_first = (place == 0).to(self.subject.dtype) * self.whole
         return torch.where(self.broken(), all_in_the_first, self.subject)
@@ -90,49 +95,6 @@ class Parts(Rule):
             f"count them again; if they were rounded, give the difference of "
             f"{abs(offence.value - self.whole)} to one of them",
             label=offence.label("sums", "wrong"),
-            details=offence.details,
-        )
-
-
-@dataclass
-class Offsets(Rule):
-    """Each row holds the places at which a sequence is cut."""
-
-    size: int
-    unit: str
-    from_zero: bool
-
-    def _offenders(self) -> Tensor:
-        offsets = self.subject
-        first = offsets[..., :1]
-        wrong_start = first != 0 if self.from_zero else first < 0
-        falls = torch.cat([wrong_start, offsets[..., 1:] < offsets[..., :-1]], -1)
-        return falls | (offsets < 0) | (offsets > self.size)
-
-    def broken(self) -> Tensor:
-        return self._offenders().any()
-
-    def harmless(self) -> Tensor:
-        return torch.where(self.broken(), 0, self.subject)
-
-    def cpu_raises(self) -> bool:
-        return self.from_zero and bool(self.subject[0] != 0 or self.subject[-1] > self.size)
-
-    def fault(self) -> Fault:
-        offence = Offence.of(self.subject, self._offenders(), self.size)
-        *row, at = offence.position
-        if not 0 <= offence.value <= self.size:
-            problem = f"is out of range for {self.size} {self.unit} (valid: 0 to {self.size})"
-        elif at == 0:
-            problem = "comes first, but the first offset must be 0"
-        else:
-            problem = f"follows {int(self.subject[(*row, at - 1)])}, but offsets must not decrease"
-        return Fault(
-            code="invalid-offsets",
-            message=f"offset {offence.value} {problem}",
-            hint="offsets say where each group starts: if you have the groups' lengths, use "
-            "`lengths.cumsum(0) - lengths`; if you sliced or joined batches, compute them anew",
-            label=offence.label("offsets", "wrong"),
             details=offence.details,
         )
 
@@ -200,7 +162,7 @@ def repeats(counts: Tensor, *, output_size: int | None = None, **_: object) -> I
     if counts.dtype not in INDEX_DTYPES or counts.dim() != 1 or not counts.numel():
         return
     if output_size is None:
-        yield NotNegative(counts, "repeat count")
+        yield NotNegative(counts, "repeat count", on_host=True)
     elif output_size >= 0:
         yield Parts(counts, output_size, "repeat count", "`output_size`")
 
@@ -208,7 +170,7 @@ def repeats(counts: Tensor, *, output_size: int | None = None, **_: object) -> I
 @precondition(aten.bincount.default, aten.bincount.out)
 def bincount(values: Tensor, *_: object, **__: object) -> Iterator[Rule]:
     if values.dtype in SIGNED_DTYPES and values.dim() == 1 and values.numel():
-        yield NotNegative(values, "the `bincount` value", BINCOUNT_HINT)
+        yield NotNegative(values, "the `bincount` value", BINCOUNT_HINT, on_host=True)
 
 
 @precondition(aten.segment_reduce.default, aten.segment_reduce.out)
@@ -227,9 +189,10 @@ def segments(
     if not -data.dim() <= axis < data.dim() or axis % data.dim() != cuts.dim() - 1:
         return
     if offsets is None:
-        yield Parts(cuts, data.shape[axis], "segment length", "the size of the data", unsafe)
+        names = "segment length", "the size of the data"
+        yield Parts(cuts, data.shape[axis], *names, unchecked=unsafe, on_host=not unsafe)
     else:
-        yield Offsets(cuts, data.shape[axis], "elements", from_zero=False)
+        yield Offsets(cuts, data.shape[axis], "elements")
 
 
 @precondition(aten._segment_reduce_backward.default, echo=True)

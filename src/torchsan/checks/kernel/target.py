@@ -31,6 +31,14 @@ def table() -> Table:
     return Table(**json.loads(TABLE.read_text(encoding="utf-8")))
 
 
+def releases_since_table() -> int:
+    """Above 0 if the installed torch is a later release than the table's, below 0 if earlier."""
+    here, there = (
+        tuple(map(int, each.split(".")[:2])) for each in (torch.__version__, table().torch)
+    )
+    return (here > there) - (here < there)
+
+
 def computed_in(tensors: Sequence[Tensor]) -> torch.dtype | None:
     """The dtype of the kernel that these operands of a dense CPU op select."""
     if not tensors or not all(each.is_cpu and not layout_of(each) for each in tensors):
@@ -45,10 +53,13 @@ def check(name: str, tensors: Sequence[Tensor]) -> Fault | None:
         return None
     function = locate(refusals.Refusal("dtype"), name, tensors).function
     working = [getattr(torch, each) for each in row["has"]]
+    # Releases add kernels, and seldom take one away.
+    is_later = releases_since_table() > 0
+    lacks = f"in torch {table().torch} it had" if is_later else "has"
     return Fault(
         code="missing-on-target",
-        severity="warning",
-        message=f"`{function}` ran here, but has no kernel for {dtype_name(dtype)} on CUDA",
+        severity="note" if is_later else "warning",
+        message=f"`{function}` ran here, but {lacks} no kernel for {dtype_name(dtype)} on CUDA",
         hint=f"if these tensors will be on the GPU, {_edit(dtype, working)}",
         label=f"the tensor is {dtype_name(dtype)}",
         details={"dtype": dtype_name(dtype), "device": "cuda", "working_dtypes": list(row["has"])},

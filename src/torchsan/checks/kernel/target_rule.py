@@ -16,6 +16,10 @@ def install(monitor: Monitor) -> None:
                 if fault := target.check(call.info.name, list(tensors_in(call.args))):
                     monitor.reporter.report(fault, op=call.op)
 
+    if target.releases_since_table():
+        monitor.session.cannot_see(
+            f"CUDA kernels that differ between torch {target.table().torch} and this release"
+        )
     monitor.rules.after(
         lambda info: info.op.namespace == "aten" and info.name in target.table().ops, check
     )

@@ -114,7 +114,8 @@ def _check(node: fx.Node, number: int, device: torch.device) -> list[tuple[fx.No
             free = [at for at in uses[uses[:1] == [0] and len(uses) > 1 :] if at not in places]
             if not free or rule.subject.device != device or _always_holds(rule, leaves[free[0]]):
                 continue
-            if (harmless := rule.harmless()) is not None:
+            # A rule that leaves its subject as it is only warns. The kernel's override does that.
+            if (harmless := rule.harmless()) is not None and harmless is not rule.subject:
                 places.append(free[0])
                 results += [harmless, rule.broken(), _facts(rule, number)]
         return results
