@@ -18,6 +18,10 @@ from torchsan.settings import Settings
 STORED = ROOT / "tests" / "stored" / "report-schema-1.json"
 
 CODES = {
+    "autograd": """
+        autograd-refusal graph-freed loss-term-without-effect loss-without-graph
+        saved-tensor-overwritten weights-cut-off
+    """,
     "graph": """
         batch-count-mismatch edge-crosses-graphs edge-id-overflow edge-out-of-range
         feature-count-mismatch isolated-nodes-dropped malformed-edges wrong-batch-shift
@@ -30,6 +34,9 @@ CODES = {
     """,
     "kernel": """
         missing-kernel missing-on-target
+    """,
+    "memory": """
+        graph-kept loader-worker-killed out-of-memory view-pins-storage
     """,
     "nonfinite": """
         divergence division-by-zero fully-masked-row impossible-target infinite-arithmetic

@@ -16,6 +16,8 @@ FAMILIES = {
     "torchsan.checks.kernel": "the checks for missing kernels",
     "torchsan.checks.precision": "the precision checks",
     "torchsan.checks.graph": "the graph checks",
+    "torchsan.checks.autograd": "the autograd checks",
+    "torchsan.checks.memory": "the memory checks",
     "torchsan.checks.distributed": "the checks across ranks",
 }
 """In the order of their installation, each with the words for it when it has to stay off."""

@@ -245,7 +245,6 @@ def test_an_assert_whose_lines_are_missing(explain, error):
         "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
         "RuntimeError: cuDNN error: CUDNN_STATUS_NOT_INITIALIZED",
         "RuntimeError: CUDA error: an illegal memory access was encountered",
-        "RuntimeError: CUDA error: out of memory",
     ],
 )
 def test_a_gpu_error_without_an_assert_is_not_taken_for_one(explain, error):

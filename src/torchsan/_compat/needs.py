@@ -61,6 +61,13 @@ STEPS = ("torch.autograd:_engine_run_backward", "torch:_foreach_norm")
 PROFILER = _of(
     "torch:autograd", "profiler._set_is_profiler_enabled _enable_record_function _profiler_enabled"
 )
+GRAPHS = (
+    *_of("torch:_C._autograd.SavedTensor", "data unpack_hook"),
+    "torch:_C._dispatch_tls_is_dispatch_key_excluded",
+    "torch.autograd.graph:Node._sequence_nr",
+    "torch.autograd:_get_sequence_nr",
+    "torch:Tensor._base",
+)
 WORKERS = (
     "torch:_utils.ExceptionWrapper",
     "multiprocessing.reduction:ForkingPickler._extra_reducers",

@@ -21,6 +21,11 @@ def honour_lazy_signs() -> None:
     _C._dispatch_tls_set_dispatch_key_excluded(_NEGATIVE, False)
 
 
+def count_writes() -> None:
+    """For the rest of this op, let its parts move versions. A foreach op leaves that to them."""
+    _C._dispatch_tls_set_dispatch_key_excluded(_C.DispatchKey.ADInplaceOrView, False)
+
+
 def under_callers_autocast(
     op: Any, callers: Sequence[str], kernel: Callable[..., Any]
 ) -> Callable[..., Any]:

@@ -57,10 +57,19 @@ class BackwardStarts(NamedTuple):
     """False for `torch.autograd.grad`."""
     skip: Callable[[], None]
     """Leaves the pass out."""
+    keeps_graph: bool = False
+
+
+class BackwardFailed(NamedTuple):
+    """The engine has raised an exception that is not torchsan's. A family may raise its finding."""
+
+    roots: list[Tensor]
+    error: Exception
 
 
 class BackwardEnded(NamedTuple):
-    pass
+    gradients: Any = None
+    """The result of `torch.autograd.grad`."""
 
 
 class UpdateStarts(NamedTuple):

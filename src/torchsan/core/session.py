@@ -72,6 +72,7 @@ class Session:
         self.checked: Counter[str] = Counter()
         self.unseen: dict[str, None] = {}
         self.history: deque[dict[str, Any]] = deque(maxlen=HISTORY_STEPS)
+        self.series: dict[str, list[dict[str, Any]]] = {}
         self.outer: Session | None = None
         self.on_first_error: Callable[[Finding], Finding] | None = None
         """Adds to the first error that stands, in the root process, before it is shown."""
@@ -174,6 +175,7 @@ class Session:
             unseen=(*self.unseen, *overflow),
             history=tuple(self.history),
             versions=_versions(),
+            series={name: list(rows) for name, rows in self.series.items()},
         )
 
     def show(self, *, notes: bool = False) -> None:
@@ -230,6 +232,8 @@ class Session:
             self.ledger.merge(finding)
         self.checked.update(report.checked)
         self.unseen.update(dict.fromkeys(report.unseen))
+        for name, rows in report.series.items():
+            self.series.setdefault(name, list(map(dict, rows)))
         if not self.history:
             self.history.extend(map(dict, report.history))
 

@@ -249,6 +249,10 @@ class Sites:
             return self._forward.of(autograd.running_node()) or site
         return site
 
+    def of_node(self, node: Any) -> Site | None:
+        """Where an autograd node was made, if its op was seen."""
+        return self._forward.of(node)
+
     def note_forward(self, site: Site, result: object = None) -> None:
         """Tie the autograd nodes made since the last call to `site`, whose op gave `result`."""
         self._forward.note(site if torch.is_grad_enabled() else site.outside_function, result)

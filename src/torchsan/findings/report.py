@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,8 @@ class Report:
     versions: Mapping[str, str] = field(default_factory=dict)
     ending: str | None = None
     """How the program ended, in words, unless that was in good order or at a finding."""
+    series: Mapping[str, Sequence[Mapping[str, Any]]] = field(default_factory=dict)
+    """Readings from the whole run, by the family that took them."""
 
     @property
     def failed(self) -> bool:
@@ -39,8 +41,9 @@ class Report:
 
     def to_json(self) -> str:
         stored = {"schema": SCHEMA, **dataclasses.asdict(self)}
-        if self.ending is None:
-            del stored["ending"]
+        for key in ("ending", "series"):
+            if not stored[key]:
+                del stored[key]
         return json.dumps(_strict(stored), indent=2, allow_nan=False, default=str) + "\n"
 
     @classmethod

@@ -11,3 +11,12 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def size(count: float) -> str:
+    """A number of bytes, in the units of PyTorch's own messages."""
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"

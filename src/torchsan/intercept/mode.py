@@ -82,6 +82,8 @@ class _Mode(dispatch.BottomMode):
         has_subclass = types and types != (Tensor,)
         if has_subclass and (done := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
             return done
+        if not route.may_be_glue:
+            reentry.count_writes()
         if not self._is_open or not (monitor.sees_ops or (monitor.sees_glue and route.may_be_glue)):
             return op(*args, **kwargs)
         if route.may_call_others and not (route.stays_real and args[0].dtype not in _COMPLEX):

@@ -22,6 +22,7 @@ from torchsan._compat.tensors import tensors_in
 from torchsan.core import events
 from torchsan.core.monitor import Monitor, active, running_backward
 from torchsan.core.patches import patched, when_imported
+from torchsan.findings import SanitizerError
 
 SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
 
@@ -84,8 +85,9 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             _recover(monitor)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         into_grad, skips = kwargs.get("accumulate_grad", False), []
+        keeps_graph = bool(args[1] if len(args) > 1 else kwargs.get("keep_graph"))
         monitor.events.publish(
-            events.BackwardStarts(tensors, into_grad, lambda: skips.append(True))
+            events.BackwardStarts(tensors, into_grad, lambda: skips.append(True), keeps_graph)
         )
         if skips:
             return ()
@@ -99,13 +101,17 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         try:
             result = run_backward(roots, *args, **kwargs)
             return result
+        except RuntimeError as error:
+            if not isinstance(error, SanitizerError):
+                monitor.events.publish(events.BackwardFailed(tensors, error))
+            raise
         finally:
             running_backward.remove(monitor)
             if is_outermost:
                 thread.inside = False
                 monitor.events.notify(events.CallEnded(result, failed=result is None))
                 monitor.look()
-            monitor.events.notify(events.BackwardEnded())
+            monitor.events.notify(events.BackwardEnded(result))
 
     return checked_backward
 

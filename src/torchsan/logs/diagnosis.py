@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import shlex
-import string
 from collections.abc import Iterator, Mapping
 from pathlib import PureWindowsPath
 from typing import Any
@@ -177,11 +176,7 @@ def _from_series(series: Series, turn: Turn, evidence: Evidence) -> Finding:
 
 
 def _finding(entry: Known, values: Mapping[str, Any], remarks: list[Remark], hint: str) -> Finding:
-    message = next(
-        form.format_map(values)
-        for form in entry.messages
-        if all(name in values for _, name, _, _ in string.Formatter().parse(form) if name)
-    )
+    message = entry.message(values)
     message = re.sub(r"(?<= 1 )(row|node)s\b", r"\1", message)
     clue = entry.clues.get(_clue(values.get("value"), values.get("bound")))
     causes = [clue, *entry.causes] if clue else entry.causes

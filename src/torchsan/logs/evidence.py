@@ -6,7 +6,7 @@ import textwrap
 from dataclasses import dataclass
 
 from torchsan.findings import Place
-from torchsan.logs import tracebacks
+from torchsan.logs import allocations, tracebacks
 from torchsan.logs.losses import Losses
 from torchsan.logs.text import BEHIND, Window, line_around, line_start, rest_of_line
 from torchsan.logs.tracebacks import EXCEPTION, Traceback
@@ -209,7 +209,12 @@ def _sighting(
         return None
     forward = _forward_frames(text, position) if entry.phase == "backward" else ()
     line_number = window.line_at(position)
-    return Sighting(entry, fields(found), quote, line_number, traceback, on_device, forward)
+    values = fields(found)
+    if entry.reads_allocation:
+        allocation = allocations.read(text[position : position + allocations.MOST_TEXT])
+        entry = known().get(f"{entry.name}-{allocation.cause}", entry)
+        values, on_device = {**allocation.words}, False
+    return Sighting(entry, values, quote, line_number, traceback, on_device, forward)
 
 
 def _forward_frames(text: str, position: int) -> tuple[Place, ...]:

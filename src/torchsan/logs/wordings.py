@@ -7,6 +7,7 @@ quotation marks were changed or lost.
 
 import functools
 import re
+import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -91,12 +92,21 @@ class Known:
     """Whether it is only a note if it is printed, not raised, and a finite loss follows."""
     surfaces_nearby: bool = False
     """Whether even a traceback that cannot be trusted is close enough for `narrower`."""
+    reads_allocation: bool = False
+    """Whether an allocator's figures follow. The entry `NAME-CAUSE` then applies, if there is one."""
     options: str = ""
     """The options of `torchsan run` to try."""
     advice: str = ""
     """The help line, where `torchsan run` has nothing to add."""
     severity: Severity = "error"
     phase: Phase = "forward"
+
+    def message(self, values: Mapping[str, object]) -> str:
+        return next(
+            form.format_map(values)
+            for form in self.messages
+            if all(name in values for _, name, _, _ in string.Formatter().parse(form) if name)
+        )
 
 
 def known() -> Mapping[str, Known]:

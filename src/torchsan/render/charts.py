@@ -1,11 +1,12 @@
 """The geometry of the page's charts. The template draws them; positions are shares of 0 to 1."""
 
+import dataclasses
 import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from torchsan.render.details import as_float, rows
 
@@ -60,13 +61,36 @@ def curves(history: Sequence[Mapping[str, Any]]) -> list[Curve]:
     return found
 
 
+def memory_curves(series: object) -> list[Curve]:
+    """By turn, which goes on while there are no updates. The ticks name the optimizer's steps."""
+    readings = rows(series.get("memory")) if isinstance(series, Mapping) else []
+    found = []
+    for key, title in {"host": "Host memory", "device": "Device memory"}.items():
+        columns = ([as_float(row.get(name)) for name in ("turn", "step", key)] for row in readings)
+        table = [[*filter(_is_finite, row)] for row in columns if all(map(_is_finite, row))]
+        if len(table) < 2:
+            continue
+        has_steps = table[-1][1] > table[0][1]
+        curve = _curve(title, [(turn, value / 2**20) for turn, _, value in table], from_zero=True)
+        shown = [table[i] for i in sorted({0, len(table) // 2, len(table) - 1})]
+        labels = [f"{step if has_steps else turn:.0f}" for turn, step, _ in shown]
+        ticks = [(at, label) for (at, _), label in zip(curve.x_ticks, labels, strict=True)]
+        unit = "step" if has_steps else "pass"
+        found.append(dataclasses.replace(curve, title=f"{title} in MiB, by {unit}", x_ticks=ticks))
+    return found
+
+
+def _is_finite(value: float | None) -> TypeGuard[float]:
+    return value is not None and math.isfinite(value)
+
+
 def _scale(low: float, high: float) -> Callable[[float], float]:
     # Halved, so that the span of two huge values cannot overflow.
     span = high / 2 - low / 2
     return lambda value: (value / 2 - low / 2) / span if span else 0.5
 
 
-def _curve(title: str, points: list[tuple[float, float]]) -> Curve:
+def _curve(title: str, points: list[tuple[float, float]], from_zero: bool = False) -> Curve:
     steps = [step for step, _ in points]
     if any(later <= step for step, later in itertools.pairwise(steps)):
         # Steps that start again each epoch would fold the curve back on itself.
@@ -75,7 +99,7 @@ def _curve(title: str, points: list[tuple[float, float]]) -> Curve:
         places = steps
     values = [value for _, value in points]
     finite = [value for value in values if math.isfinite(value)] or [0.0]
-    low, high = min(finite), max(finite)
+    low, high = 0.0 if from_zero else min(finite), max(finite)
     logarithmic = low > 0 and high > LOG_SCALE_FROM * low
     warp: Callable[[float], float] = math.log10 if logarithmic else float
     x, y = _scale(places[0], places[-1]), _scale(warp(low), warp(high))

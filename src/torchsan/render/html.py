@@ -37,6 +37,7 @@ def to_html(report: Report) -> str:
         report=report,
         verdict=verdict(report),
         curves=charts.curves(details.rows(report.history)),
+        memory=charts.memory_curves(report.series),
         facts=terminal.facts,
         ranges=charts.ranges,
         rows=details.rows,

@@ -68,6 +68,7 @@ class Watcher:
         on(events.OpsWanted, self._ops_wanted)
         on(events.BackwardEnded, self._backward_ended)
         on(UpdateJudged, self._judged)
+        on(events.UpdateEnded, self._forget_request, first=True)
         on(events.UpdateEnded, self._after_update)
         on(events.Crashed, lambda event: self._crashed(event.error))
         on(events.Ending, lambda event: self._before_finish(event.error))
@@ -89,6 +90,10 @@ class Watcher:
     def _ops_wanted(self, event: events.OpsWanted) -> None:
         self._wanted_until = self._monitor.ops_seen + event.ops
         self._set_level()
+
+    def _forget_request(self, event: events.UpdateEnded) -> None:
+        """Before the families hear of the update, so that they can ask for the next step."""
+        self._wanted_until = 0
 
     def _batch_fetched(self, event: events.BatchFetched) -> None:
         if self._tape.is_open():
@@ -195,7 +200,7 @@ class Watcher:
         self._tape.end_step(changed, more_updates=len(self._optimizers) > 1)
         self._models.forget_buffers()
         self._budget.earn(self._optimizers.get(optimizer, 0) if optimizer else 0)
-        self._wanted_until, self._early = 0, None
+        self._early = None
         if (search := self._search) is not None:
             search.updates_left -= 1
             if search.updates_left < 0:

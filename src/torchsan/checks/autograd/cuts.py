@@ -1,0 +1,287 @@
+"""Tags each value that is cut from an autograd graph, and the values that are computed from it."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from torchsan._compat import autograd, dispatch, graphs
+from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import covers_storage, tensors_in
+from torchsan.checks.autograd import grad_mode
+from torchsan.checks.autograd.kinds import Cut
+from torchsan.checks.autograd.reach import Reach
+from torchsan.core import events, places
+from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Call
+from torchsan.core.sites import Site
+
+MOST_CUTS = 4
+KEPT_READS = 256
+
+Marks = tuple[Cut, ...]
+
+
+class Read(NamedTuple):
+    """Numbers that had a graph have left PyTorch."""
+
+    value: float | None
+    site: Site
+    cuts: Marks
+    node: int | None = None
+
+
+def _computes(info: OpInfo) -> bool:
+    takes_only_sizes = info.name.endswith("_like") or info.name.startswith("new_")
+    is_own_rule = info.is_arrival or info.name == "_local_scalar_dense"
+    return not (info.is_idle or info.is_foreach or takes_only_sizes or is_own_rule)
+
+
+def has_gradient(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def merged(cuts: Iterable[Cut]) -> Marks:
+    """One cut for each site, in the order of the operands."""
+    found: dict[Site, Cut] = {}
+    for cut in cuts:
+        other = found.setdefault(cut.site, cut)
+        if other.weights | cut.weights != other.weights or cut.step > other.step:
+            weights, near = other.weights | cut.weights, other.near | cut.near
+            found[cut.site] = cut._replace(
+                weights=weights, near=near, step=max(cut.step, other.step)
+            )
+    return tuple(found.values())[:MOST_CUTS]
+
+
+class Cuts:
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._tag = monitor.tags.declare("cuts", travels=True)
+        self.reads: deque[Read] = deque(maxlen=KEPT_READS)
+        """Since the last backward pass."""
+        self.reach: Reach | None = None
+        """Set during an inspection."""
+        self.on_graph_op: Callable[[Call, list[Tensor]], None] | None = None
+        """During an inspection, gets each op that makes a node, with its operands."""
+        self._scalars: deque[tuple[Tensor, Site, int]] = deque(maxlen=KEPT_READS)
+        self._call_inputs: Any = None
+        self._gradient: Cut | None = None
+        self._last_pass_ended = autograd.next_sequence_number()
+        self._last_in_model: dict[str, Marks] = {}
+        monitor.share(grad_mode.patch)
+        monitor.rules.after(_computes, self._computed)
+        monitor.rules.after(["detach"], self._detached)
+        monitor.rules.after(["_local_scalar_dense"], self._read_as_number)
+        monitor.rules.after(["lift_fresh"], self._arrived)
+        monitor.events.subscribe(events.ValueRead, self._read)
+        monitor.events.subscribe(events.BackwardStarts, self._backward_starts)
+        monitor.events.subscribe(events.BackwardEnded, self._backward_ended)
+        if monitor.settings.level == "watch":
+            monitor.events.subscribe(events.CallStarts, self._call_starts)
+            monitor.events.subscribe(events.CallEnded, self._call_ended)
+
+    def of(self, tensor: Tensor) -> Marks:
+        """A detached tensor shares its storage with the original, which is not cut."""
+        base = graphs.base_or_self(tensor)
+        if tensor.requires_grad and (base.grad_fn is not None or isinstance(base, Parameter)):
+            return ()
+        return self._tag.get(tensor) or ()
+
+    def behind(self, loss: Tensor) -> Marks:
+        """In a rerun, the cuts inside the calls that `watch` did not see into take their place."""
+        inner = self._last_in_model
+        return merged(
+            each
+            for cut in self.of(loss)
+            for each in (inner.get(cut.op, (cut,)) if cut.kind == "call" else (cut,))
+        )
+
+    def cut(self, kind: str, site: Site, tensors: Sequence[Tensor], op: str = "") -> Cut:
+        monitor = self._monitor
+        origin = monitor.origins.of(tensors[0]) if tensors and not tensors[0].is_leaf else None
+        cut = Cut(kind, site, op, origin and origin.site, step=monitor.session.step)
+        if self.reach is None:
+            return cut
+        return cut._replace(weights=self.reach.weights(tensors), near=self.reach.near(tensors))
+
+    def frozen(self, weight: Tensor) -> None:
+        self._tag.set(weight, (Cut("frozen", self._monitor.sites.live()),))
+
+    def _computed(self, call: Call) -> None:
+        if call.site is None:
+            return
+        values = call.values
+        # Nearly every op of a training step ends here.
+        if values is not None and self.reach is None and torch.is_grad_enabled():
+            for operand in call.args:
+                if getattr(operand, "requires_grad", False):
+                    if values.is_floating_point():
+                        return
+                    break
+        if not self._monitor.thread.in_optimizer:
+            self._follow(call, call.site)
+
+    def _follow(self, call: Call, site: Site) -> None:
+        operands = list(tensors_in(call.args))
+        results = list(tensors_in(call.result)) if call.values is None else [call.values]
+        if call.info.name == "copy" and covers_storage(operands[0]):
+            del operands[0]
+            self._tag.drop(results[0])
+        live = [each for each in operands if each.requires_grad]
+        cuts = [cut for each in operands if not each.requires_grad for cut in self.of(each)]
+        if not torch.is_grad_enabled():
+            results = [each for each in results if not isinstance(each, Parameter)]
+            if live or self.reach is not None:
+                cuts = self._without_grad(site, live, operands) + cuts
+        elif live:
+            discrete = [each for each in results if not has_gradient(each)]
+            if len(discrete) < len(results) and self.on_graph_op is not None:
+                self.on_graph_op(call, operands)
+                self._keep_scalar(call, site)
+            results = discrete
+            if discrete:
+                name = call.info.name.replace("_to_copy", "to")
+                cuts.insert(0, self.cut("integer", site, live, name))
+        if cuts:
+            self._mark(results, merged(cuts) if len(cuts) > 1 else tuple(cuts), site)
+
+    def _mark(self, tensors: Iterable[Tensor], marks: Marks, site: Site) -> None:
+        for tensor in tensors:
+            self._tag.set(tensor, marks)
+            if self._monitor.session.is_trial and site.modules:
+                self._last_in_model[type(site.modules[-1]).__name__] = marks
+
+    def _without_grad(self, site: Site, live: list[Tensor], operands: list[Tensor]) -> list[Cut]:
+        kind, switch = "no_grad", grad_mode.switched_off.site
+        if switch is None:
+            kind, switch = (
+                "no_grad" if site.outside_function is site else "function",
+                site.outside_function,
+            )
+        if self.reach is None:
+            return [Cut(kind, switch, step=self._monitor.session.step)]
+        bases = map(graphs.base_or_self, operands)
+        if any(isinstance(base, Parameter) and not base.requires_grad for base in bases):
+            self.reach.with_frozen_weights.add(switch)
+        return [self.cut(kind, switch, live)] if live else []
+
+    def _detached(self, call: Call) -> None:
+        tensor = call.args[0]
+        if tensor.requires_grad and (kind := graphs.spelling_of_detach(places.is_own)):
+            if autograd.in_backward() or self._monitor.thread.in_optimizer:
+                return
+            site = self._monitor.sites.live()
+            self._mark([tensor], (self.cut(kind, site, [tensor]),), site)
+
+    def _read_as_number(self, call: Call) -> None:
+        if call.site is not None and isinstance(call.result, float):
+            self._note_read(call.args[0], "number", call.result, call.site)
+
+    def _read(self, event: events.ValueRead) -> None:
+        if event.to != "terminal" and event.to != "file" and event.tensor.dim():
+            self._note_read(event.tensor, "numpy", None, None)
+
+    def _note_read(self, tensor: Tensor, kind: str, value: float | None, site: Site | None) -> None:
+        cuts, node = self.of(tensor), None
+        if not (cuts or tensor.requires_grad):
+            return
+        site = site or self._monitor.sites.live()
+        if not cuts:
+            cuts = (self.cut(kind, site, [tensor]),)
+            if self.reach is not None and (made_by := graphs.base_or_self(tensor).grad_fn):
+                node = autograd.sequence_number(made_by)
+        elif cuts[0].kind == "detach" and cuts[0].site.line == site.line:
+            cuts = (cuts[0]._replace(kind=kind), *cuts[1:])
+        self.reads.append(Read(value, site, cuts, node))
+
+    def _keep_scalar(self, call: Call, site: Site) -> None:
+        """`torch.tensor([a, b])` reads `a` and `b` with no op, so only their values can tell."""
+        if self.reach is not None and call.values is not None and call.values.numel() == 1:
+            live = [each for each in tensors_in(call.args) if each.requires_grad]
+            self._scalars.append((call.values.detach(), site, self.reach.weights(live)))
+
+    def _arrived(self, call: Call) -> None:
+        tensor, site = call.result, call.site
+        if site is None or not tensor.is_floating_point() or self._monitor.thread.in_optimizer:
+            return
+        cuts = self._read_before(tensor, site) if self.reads or self._scalars else ()
+        if not cuts and self._monitor.batches.pinned is None and tensor.numel() <= KEPT_READS:
+            made = Cut("guess", site, step=self._monitor.session.step)
+            cuts = (made,) if autograd.next_sequence_number() > self._last_pass_ended else ()
+        if cuts:
+            self._mark([tensor], cuts, site)
+
+    def _read_before(self, tensor: Tensor, site: Site) -> Marks:
+        """The cuts of the numbers that the program has read, and now brings back in."""
+        if (
+            tensor.numel() <= KEPT_READS
+            and tensor.is_cpu
+            and dispatch.stored_values(tensor) is tensor
+        ):
+            # A whole number may well be equal by chance.
+            values = {
+                value for value in dispatch.tolist(tensor.flatten()) if not value.is_integer()
+            }
+            cuts = [cut for read in self.reads if read.value in values for cut in read.cuts]
+            step = self._monitor.session.step
+            for scalar, source, weights in self._scalars if values and not cuts else ():
+                if dispatch.item(scalar) in values:
+                    cuts.append(Cut("number", site, "", source, weights, step=step))
+            if cuts or not values:
+                return merged(cuts)
+        here = site.location
+        for read in reversed(self.reads):
+            there = read.site.location
+            if here and there and (here.file, here.function) == (there.file, there.function):
+                # What happened to the numbers in between is not known.
+                is_sure = read.value is None
+                return read.cuts if is_sure else tuple(c._replace(weights=0) for c in read.cuts)
+        return ()
+
+    def _backward_starts(self, event: events.BackwardStarts) -> None:
+        if not event.into_grad:
+            self._gradient = self.cut("gradient", self._monitor.sites.live(), event.roots)
+
+    def _backward_ended(self, event: events.BackwardEnded) -> None:
+        if self._gradient is None:
+            self.reads.clear()
+            self._scalars.clear()
+            self._last_pass_ended = autograd.next_sequence_number()
+            return
+        marks, self._gradient = (self._gradient,), None
+        with self._monitor.checking():
+            for gradient in tensors_in(event.gradients):
+                if not gradient.requires_grad:
+                    self._tag.set(gradient, marks)
+
+    def end_inspection(self) -> None:
+        self.reach = self.on_graph_op = None
+        self._scalars.clear()
+
+    def _call_starts(self, event: events.CallStarts) -> None:
+        self._call_inputs = None if event.is_backward else event
+
+    def _call_ended(self, event: events.CallEnded) -> None:
+        call, self._call_inputs = self._call_inputs, None
+        if call is None or self._monitor.sees_ops or getattr(event.result, "requires_grad", False):
+            return
+        results = list(tensors_in(event.result))
+        if not results or any(each.requires_grad for each in results):
+            return
+        with self._monitor.checking():
+            cuts = [
+                cut
+                for each in tensors_in([results, call.args, call.kwargs])
+                for cut in self.of(each)
+            ]
+            switch, name = grad_mode.switched_off.site, type(call.function).__name__
+            own = (
+                Cut("no_grad", switch) if switch else Cut("call", self._monitor.sites.live(), name)
+            )
+            marks = merged([*cuts, own])
+            for result in results:
+                self._tag.set(result, marks)

@@ -1,0 +1,135 @@
+"""Decides when a few steps are followed closely, for the cuts that raise nothing.
+
+A cheap sign starts it: a weight without a gradient, or a constant in the sum that is the loss.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchsan._compat import autograd, graphs
+from torchsan.checks.autograd import terms
+from torchsan.checks.autograd.cuts import Cuts, Marks
+from torchsan.checks.autograd.reach import Reach
+from torchsan.checks.autograd.untrained import Untrained
+from torchsan.core import events, optimizers
+from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Call
+
+EVERY = 256
+"""Signs are looked for at the powers of two, and then at each multiple of this."""
+STEPS = 2
+MOST_OPS = 200_000
+MOST_INSPECTIONS = 8
+FLAT = frozenset(("round", "floor", "ceil", "trunc", "sign", "sgn"))
+"""Their gradient is 0 everywhere."""
+_FLAT_NODES = tuple(f"{name.title()}Backward" for name in FLAT)
+
+
+class Join(NamedTuple):
+    """An op that takes a cut value into a graph again."""
+
+    node: int
+    op: str
+    cuts: Marks
+
+
+def is_due(count: int) -> bool:
+    return count & (count - 1) == 0 or count % EVERY == 0
+
+
+def _passes_gradient(node: Any) -> bool:
+    return not type(node).__name__.startswith(_FLAT_NODES)
+
+
+class Inspection:
+    def __init__(self, monitor: Monitor, cuts: Cuts) -> None:
+        self._monitor = monitor
+        self._cuts = cuts
+        self._terms = terms.Terms(monitor, cuts)
+        self._untrained: weakref.WeakKeyDictionary[Optimizer, Untrained] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._joins: list[Join] = []
+        self._in_loss: list[Join] = []
+        self._reached = 0
+        self._passes = self._most_constants = self._inspections = 0
+        self._updates_left = self._last_op = 0
+        self._is_wanted = self._has_flat_op = False
+        monitor.events.subscribe(events.BackwardStarts, self._backward_starts)
+        monitor.events.subscribe(events.UpdateStarts, self._update_starts)
+        monitor.events.subscribe(events.UpdateEnded, self._update_ended)
+
+    def _backward_starts(self, event: events.BackwardStarts) -> None:
+        if not event.into_grad:
+            return
+        self._passes += 1
+        if self._cuts.reach is not None:
+            self._follow(event.roots, self._cuts.reach)
+        if self._passes == 1:
+            nodes = graphs.walk(root.grad_fn for root in event.roots)
+            self._has_flat_op = not all(map(_passes_gradient, nodes))
+        # Several losses may take turns, so the first few are all looked at.
+        if self._passes <= MOST_INSPECTIONS or is_due(self._passes) or is_due(self._passes - 1):
+            constants = terms.count_constants(event.roots)
+            self._is_wanted |= constants > self._most_constants
+            self._most_constants = max(constants, self._most_constants)
+
+    def _graph_op(self, call: Call, operands: list[Tensor]) -> None:
+        cuts, name = self._cuts, call.info.name
+        node = autograd.next_sequence_number() - 1
+        self._joins += [Join(node, name, found) for each in operands if (found := cuts.of(each))]
+        if name in FLAT and call.site is not None:
+            self._joins.append(Join(node, name, (cuts.cut("flat", call.site, operands, name),)))
+        self._terms.note(call, operands, node)
+        if self._monitor.ops_seen > self._last_op:
+            self._end()
+
+    def _follow(self, roots: list[Tensor], reach: Reach) -> None:
+        numbers = set()
+        for node in graphs.walk((root.grad_fn for root in roots), _passes_gradient):
+            numbers.add(autograd.sequence_number(node))
+            if (leaf := graphs.leaf_of(node)) is not None:
+                self._reached |= reach.bit(leaf)
+        self._in_loss += [join for join in self._joins if join.node in numbers]
+        self._in_loss += [Join(-1, "", self._cuts.of(root)) for root in roots]
+        self._joins = [join for join in self._joins if join.node not in numbers]
+        trained = 0
+        for optimizer in list(self._untrained):
+            trained |= reach.weights(optimizers.parameters(optimizer))
+        self._terms.judge(roots, numbers, trained)
+
+    def _update_starts(self, event: events.UpdateStarts) -> None:
+        untrained = self._untrained.get(event.optimizer)
+        if untrained is None:
+            untrained = self._untrained[event.optimizer] = Untrained(self._monitor)
+        untrained.updates += 1
+        reach, due = self._cuts.reach, is_due(untrained.updates)
+        if due or reach is not None:
+            self._is_wanted |= untrained.find(event.optimizer, self._has_flat_op)
+        if reach is not None:
+            joins = [(join.op, cut) for join in self._in_loss for cut in join.cuts]
+            joins = [(op, cut) for op, cut in joins if cut.site.line not in self._terms.reported]
+            untrained.blame(event.optimizer, joins, self._reached, reach)
+        if untrained.suspects:
+            untrained.acquit(event.optimizer, due)
+
+    def _update_ended(self, event: events.UpdateEnded) -> None:
+        cuts = self._cuts
+        if self._is_wanted and self._inspections < MOST_INSPECTIONS:
+            self._inspections += 1
+            self._is_wanted, self._updates_left = False, STEPS * len(self._untrained)
+            self._last_op = self._monitor.ops_seen + MOST_OPS
+            cuts.reach, cuts.on_graph_op = cuts.reach or Reach(), self._graph_op
+        if self._updates_left:
+            self._updates_left -= 1
+            self._monitor.events.notify(events.OpsWanted())
+        elif cuts.reach is not None:
+            self._end()
+
+    def _end(self) -> None:
+        self._cuts.end_inspection()
+        self._terms.forget()
+        self._joins, self._in_loss, self._reached, self._updates_left = [], [], 0, 0

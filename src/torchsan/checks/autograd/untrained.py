@@ -1,0 +1,151 @@
+"""Weights of an optimizer that feed the loss, and that a cut leaves without a gradient."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchsan._compat import dispatch
+from torchsan._compat.modules import plain_path
+from torchsan.checks.autograd.kinds import KINDS, Cut
+from torchsan.checks.autograd.reach import Reach
+from torchsan.core import optimizers
+from torchsan.core.fault import Fault
+from torchsan.core.monitor import Monitor
+from torchsan.core.origins import Origin
+from torchsan.core.reporter import Draft
+from torchsan.findings import Remark
+from torchsan.findings.words import counted
+
+MOST_NAMES = 4
+_STOPS = ("detach", "data", "no_grad")
+_COMPARES = ("sub", "mul", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
+"""A stopped value that enters the graph by one of these is a target or a weight for the loss."""
+_MAY_BE_MEANT = Remark(
+    "note",
+    "`no_grad` around whole layers is also a way to freeze them, so this may be what you mean",
+)
+
+
+@dataclass
+class Suspect:
+    cut: Cut
+    names: dict[int, str]
+    """Of its weights, by their ids."""
+    sums: dict[int, float]
+    is_meant_to_train: bool
+    step: int
+
+    def draft(self) -> Draft | None:
+        names, cut = list(self.names.values()), self.cut
+        if not names:
+            return None
+        more = f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
+        remarks = [Remark("weights", ", ".join(names[:MOST_NAMES]) + more)]
+        if cut.source is not None:
+            remarks.insert(0, Remark("origin", "the tensor was made at", cut.source.location))
+        fault = Fault(
+            "weights-cut-off",
+            f"{cut.words} cuts {counted(len(names), 'weight tensor')} of the optimizer off from "
+            "the loss, and no gradient ever reached them",
+            f"{cut.hint}. If they should stay as they are, call `requires_grad_(False)` on them",
+            details={"cut": cut.kind, "count": len(names), "weights": names},
+            severity="warning",
+            remarks=tuple(remarks),
+        )
+        if not self.is_meant_to_train:
+            fault = dataclasses.replace(fault, severity="note", remarks=(*remarks, _MAY_BE_MEANT))
+        origin = Origin(cut.source, "") if cut.source else None
+        return Draft(fault, cut.site, phase="forward", step=self.step, origin=origin)
+
+
+def _sum(weight: Tensor) -> float:
+    values = dispatch.stored_values(weight)
+    return 0.0 if values is None else float(values.abs().sum())
+
+
+def _has_gradient(weight: Tensor, zero_is_none: bool) -> bool:
+    return weight.grad is not None and not (zero_is_none and _sum(weight.grad) == 0)
+
+
+class Untrained:
+    """For one optimizer. The verdict waits for the end of the run, as a cut may be for a warm-up."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self.updates = 0
+        self.suspects: list[Suspect] = []
+        self._trained: set[int] = set()
+        self._idle: set[int] = set()
+        self._were_frozen: set[int] = set()
+
+    def find(self, optimizer: Optimizer, has_flat_op: bool) -> bool:
+        """Note the weights that have had no gradient so far. True if there is a new one."""
+        before, self._idle = self._idle, set()
+        for weight in optimizers.parameters(optimizer):
+            if not weight.requires_grad:
+                self._were_frozen.add(id(weight))
+            elif id(weight) not in self._trained:
+                (self._trained if _has_gradient(weight, has_flat_op) else self._idle).add(
+                    id(weight)
+                )
+        return bool(self._idle - before)
+
+    def blame(
+        self, optimizer: Optimizer, joins: list[tuple[str, Cut]], reached: int, reach: Reach
+    ) -> None:
+        taken = {key for suspect in self.suspects for key in suspect.names}
+        idle = [w for w in optimizers.parameters(optimizer) if id(w) in self._idle - taken]
+        idle = [weight for weight in idle if not reach.bit(weight) & reached]
+        cuts = [cut for op, cut in joins if not (cut.kind in _STOPS and op.startswith(_COMPARES))]
+        for cut in sorted(cuts, key=lambda cut: KINDS[cut.kind].rank) if idle else ():
+            behind = [weight for weight in idle if reach.bit(weight) & cut.weights]
+            if not behind or not (names := self._names(behind)):
+                continue
+            idle = [weight for weight in idle if id(weight) not in names]
+            groups = [{id(w) for w in group["params"]} for group in optimizer.param_groups]
+            # The program has singled these weights out, or else trains none at all.
+            is_meant = (
+                cut.kind != "no_grad"
+                or cut.site in reach.with_frozen_weights
+                or not self._were_frozen.isdisjoint(names)
+                or any(group and group <= self._idle for group in groups)
+            )
+            sums = {id(weight): _sum(weight) for weight in behind}
+            cut.site.pin_module()
+            self.suspects.append(
+                suspect := Suspect(cut, names, sums, is_meant, self._monitor.session.step)
+            )
+            self._monitor.reporter.hold((Suspect, id(suspect)), suspect, "end")
+
+    def _names(self, weights: list[Tensor]) -> dict[int, str]:
+        """Those of a layer in eval mode are left out: it is frozen on purpose."""
+        names = {id(weight): f"a tensor of shape {list(weight.shape)}" for weight in weights}
+        for model in self._monitor.sites.models():
+            for path, layer in model.named_modules():
+                for name, weight in layer.named_parameters(
+                    path or type(model).__name__, recurse=False
+                ):
+                    if id(weight) in names and not layer.training:
+                        del names[id(weight)]
+                    elif id(weight) in names:
+                        names[id(weight)] = plain_path(name)
+        return names
+
+    def acquit(self, optimizer: Optimizer, compares_values: bool) -> None:
+        """A weight gets a gradient after all, or is moved in another way, as by a moving average."""
+        weights = {id(weight): weight for weight in optimizers.parameters(optimizer)}
+        for suspect in self.suspects:
+            is_flat = suspect.cut.kind == "flat"  # Weight decay moves those.
+            for key in list(suspect.names):
+                weight = weights.get(key)
+                if (
+                    weight is None
+                    or not weight.requires_grad
+                    or ((compares_values or not is_flat) and _has_gradient(weight, is_flat))
+                    or (compares_values and not is_flat and _sum(weight) != suspect.sums[key])
+                ):
+                    del suspect.names[key]
+                    self._trained.add(key)
+        self.suspects = [suspect for suspect in self.suspects if suspect.names]
