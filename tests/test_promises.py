@@ -48,6 +48,9 @@ CODES = {
         constant-overflow dtype-overflow integer-wraparound lossy-cast lost-update
         shadow-mismatch vanishing-eps vanishing-value
     """,
+    "shape": """
+        device-mismatch dtype-mismatch shape-mismatch silent-broadcast
+    """,
 }
 
 

@@ -13,6 +13,7 @@ from torchsan.logs.wordings import known
 
 INDEX, LABEL = "index-out-of-range", "label-out-of-range"
 PROBABILITY, EDGE = "probability-out-of-range", "edge-out-of-range"
+SHAPE = "shape-mismatch"
 
 ASSERTS = {
     INDEX: [
@@ -225,6 +226,19 @@ LIVE = [
         EDGE,
         {"value": 5, "bound": 3},
     ),
+    (lambda: X @ X, SHAPE, {"value": 4, "bound": 3}),
+    (lambda: X + X.T, SHAPE, {"value": 4, "bound": 3}),
+    (lambda: X.sum(5), SHAPE, {}),
+    (lambda: X.view(5), SHAPE, {"value": 12}),
+    (lambda: torch.cat([X, X.T]), SHAPE, {"value": 3, "bound": 4}),
+    (lambda: torch.stack([X, X.T]), SHAPE, {}),
+    (lambda: F.conv1d(X, torch.ones(1, 2, 1)), SHAPE, {"value": 3, "bound": 2}),
+    (lambda: F.cross_entropy(X, EDGES[0]), SHAPE, {"value": 3, "bound": 2}),
+    (lambda: F.binary_cross_entropy(X[:, :1], X[:, 0]), SHAPE, {}),
+    (lambda: torch.nn.GRU(4, 2)(X, X), SHAPE, {}),
+    (lambda: X @ X.T.double(), "dtype-mismatch", {"dtype": "float32"}),
+    (lambda: F.conv1d(X.double(), X[None], X[0, :1]), "dtype-mismatch", {"dtype": "float64"}),
+    (lambda: X + X.to("meta"), "device-mismatch", {}),
     (lambda: pyg().nn.GCNConv(4, 4)(X, EDGES), EDGE, {"value": 5, "bound": 3}),
     (lambda: pyg().nn.SAGEConv(4, 4)(X, EDGES), EDGE, {"bound": 3}),
     (lambda: pyg().nn.SAGEConv(4, 4)(X, EDGES.flip(0)), EDGE, {"value": 5, "bound": 3}),
@@ -256,10 +270,8 @@ def test_what_the_installed_libraries_raise(explain, call, code, details):
     [
         lambda: [][0],
         lambda: X.numpy()[7],
-        lambda: X.sum(5),
-        lambda: X @ X,
-        lambda: X @ X.T.double(),
-        lambda: X.view(5),
+        lambda: X.numpy() @ X.numpy(),
+        lambda: X.numpy().reshape(5),
         lambda: X[0, 0][0],
         lambda: torch.distributions.Normal(X, -1.0),
         lambda: 10.0**400,
@@ -270,6 +282,34 @@ def test_another_error_is_not_guessed_at(explain, call):
     report = explain(log)
     assert not report.findings
     assert re.findall(r"^\w+Error: .{,30}", log, re.MULTILINE)[-1] in report.unseen[0]
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (
+            "Expected all tensors to be on the same device, but got mat1 is on cpu, different from "
+            "other tensors on cuda:0 (when checking argument in method wrapper_CUDA_addmm)",
+            "one tensor is on cpu, and another on cuda:0",
+        ),
+        (
+            "Input type (torch.FloatTensor) and weight type (torch.cuda.FloatTensor) "
+            "should be the same",
+            "the tensors of one op are on different devices",
+        ),
+        (
+            "Input type (torch.cuda.HalfTensor) and weight type (torch.cuda.FloatTensor) "
+            "should be the same",
+            "one tensor is float16, and another float32",
+        ),
+        (
+            "size mismatch, m1: [64 x 9216], m2: [4096 x 10] at THTensorMath.cpp:41",
+            "a layer or a matrix product takes 4096 features, and gets 9216",
+        ),
+    ],
+)
+def test_mismatches_of_other_devices_and_releases(explain, error, message):
+    assert [each.message for each in explain(f"RuntimeError: {error}").findings] == [message]
 
 
 @pytest.mark.parametrize("entry", known().values(), ids=known())

@@ -21,6 +21,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view was taken of; any other as it is."""
+    return tensor if tensor._base is None else tensor._base
+
+
 def covers_storage(tensor: Tensor) -> bool:
     return tensor.nbytes >= tensor.untyped_storage().nbytes()
 

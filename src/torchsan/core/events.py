@@ -147,6 +147,15 @@ class CompiledCheckFailed(NamedTuple):
     raises: bool
 
 
+class OperandsRefused(NamedTuple):
+    """Offered before an op's own error is raised as a mismatch of its operands.
+
+    A family that may know the cause takes it, and explains the plain error if it ends the program.
+    """
+
+    error: Exception
+
+
 class ProgramFailed(NamedTuple):
     """An exception that is not torchsan's ends the program. A family may report its cause."""
 

@@ -9,6 +9,8 @@ from torchsan._compat import dispatch
 
 T = TypeVar("T")
 
+LASTING = "_torchsan_"
+
 
 class Tag(Generic[T]):
     """One kind of fact. It is kept as an attribute of the storage, so all views share it."""
@@ -41,10 +43,11 @@ class Tags:
         self.prefix = f"_torchsan_{os.urandom(4).hex()}_"
         self._declared: dict[str, Tag[Any]] = {}
 
-    def declare(self, name: str, *, travels: bool = False) -> Tag[Any]:
+    def declare(self, name: str, *, travels: bool = False, lasts: bool = False) -> Tag[Any]:
+        """A tag that `lasts` tells what no later op can change, so every session believes it."""
         if name in self._declared:
             raise ValueError(f"there already is a tag called {name!r}")
-        tag = self._declared[name] = Tag(self.prefix + name, travels)
+        tag = self._declared[name] = Tag((LASTING if lasts else self.prefix) + name, travels)
         return tag
 
     def pack(self, storage: UntypedStorage) -> dict[str, Any]:
@@ -63,5 +66,5 @@ class Tags:
         """Believe the travelling tags of an earlier session, which saw every op until now."""
         self.prefix = prefix
         for name, tag in self._declared.items():
-            if tag.travels:
+            if tag.travels and tag.attribute != LASTING + name:
                 tag.attribute, tag.is_inherited = prefix + name, True

@@ -176,8 +176,6 @@ def _from_series(series: Series, turn: Turn, evidence: Evidence) -> Finding:
 
 
 def _finding(entry: Known, values: Mapping[str, Any], remarks: list[Remark], hint: str) -> Finding:
-    message = entry.message(values)
-    message = re.sub(r"(?<= 1 )(row|node)s\b", r"\1", message)
     clue = entry.clues.get(_clue(values.get("value"), values.get("bound")))
     causes = [clue, *entry.causes] if clue else entry.causes
     listed = [Remark("or" if place else "likely cause", text) for place, text in enumerate(causes)]
@@ -185,7 +183,7 @@ def _finding(entry: Known, values: Mapping[str, Any], remarks: list[Remark], hin
         entry.code,
         entry.family,
         entry.severity,
-        message,
+        entry.message(values),
         hint,
         entry.phase,
         remarks=(*remarks, *listed),

@@ -30,12 +30,19 @@ _FIELDS = {
     "backend": r"[A-Za-z]\w{0,30}+",
     "dtype": _DTYPE,
     "other_dtype": _DTYPE,
+    **dict.fromkeys(
+        ("shape", "other_shape"),
+        r"(?:torch\.Size\()?[\[(](?:-?\d{1,20}(?:,\s{0,40})?){0,12}[\])]\)?",
+    ),
+    **dict.fromkeys(("device", "other_device"), r"[a-z]\w{1,20}+(?::\d{1,3})?"),
     "type": r"[A-Z]\w{0,30}+",
     "text": r"[^\s`'][^\n\r]{0,240}?",
     "limit": r"[\w(][\w()]{0,30}(?: ?[-+*/]{1,2} ?[\w()]{1,30}){0,5}",
 }
 _UNNAMED = {
     "index": r"(?:0 <= )?(?:tl\.broadcast_to\(\w+, \[[\w, ]{1,40}\]\)|\w{1,20})",
+    **dict.fromkeys(("rows", "any_size"), r"\d{1,20}+"),
+    "any_word": r"\w{1,30}+",
     "call": r"(?:\(\))?:?",
     "got": r"[^\n\r]{0,160}?\b[Gg]ot",
     "loss_op": r"nll_loss|cross_entropy",
@@ -102,11 +109,12 @@ class Known:
     phase: Phase = "forward"
 
     def message(self, values: Mapping[str, object]) -> str:
-        return next(
+        message = next(
             form.format_map(values)
             for form in self.messages
             if all(name in values for _, name, _, _ in string.Formatter().parse(form) if name)
         )
+        return re.sub(r"(?<= 1 )(row|node|channel|feature)s\b", r"\1", message)
 
 
 def known() -> Mapping[str, Known]:
@@ -189,6 +197,8 @@ def fields(found: re.Match[str]) -> dict[str, int | str]:
     for name, text in found.groupdict().items():
         if name.endswith("dtype"):
             text = python_dtype(text)
+        elif name.endswith("shape"):
+            text = str(tuple(map(int, re.findall(r"-?\d+", text))))
         elif name == "limit":
             text = re.sub(r"(?<=\d)L+\b", "", text)  # The suffix of a C++ literal.
         values[name] = int(text) if name in NUMBERS else text.strip("`'\" ")

@@ -97,8 +97,6 @@ def test_the_wordings_of_other_devices(message, words):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda: EYE @ SIGNAL,
-        lambda: EYE @ EYE.double(),
         lambda: EYE.bool() - EYE.bool(),
         lambda: torch.linalg.inv(EYE * 0),
         lambda: torch.fft.rfft(SIGNAL, n=-1),

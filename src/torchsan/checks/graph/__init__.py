@@ -10,10 +10,11 @@ from torchsan.checks.graph import (
     dgl_failures,
     dgl_hooks,
     pyg_failures,
+    pyg_history,
     pyg_hooks,
     sparse,  # noqa: F401 (it files preconditions)
 )
-from torchsan.core.events import ProgramFailed
+from torchsan.core.events import OperandsRefused, ProgramFailed
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched, when_imported
@@ -39,6 +40,12 @@ def install(monitor: Monitor) -> None:
     for module, library in LIBRARIES.items():
         monitor.session.undo.enter_context(when_imported(module, hook(*library)))
     monitor.events.subscribe(ProgramFailed, lambda event: _explain(monitor, event.error))
+    monitor.events.subscribe(OperandsRefused, lambda event: _has_graphs())
+
+
+def _has_graphs() -> bool:
+    has_pyg_graphs = next(pyg_history.recent_graphs(), None) is not None
+    return has_pyg_graphs or pyg_failures.in_layer() or "dgl.convert" in sys.modules
 
 
 def _explain(monitor: Monitor, error: Exception) -> None:

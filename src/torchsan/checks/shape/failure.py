@@ -1,0 +1,225 @@
+"""What a failing call was given: from the op itself, or from the frames of its exception.
+
+Many checks run before any op does, in Python or in an op that is made of others.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from torchsan._compat import autograd
+from torchsan._compat.tensors import tensors_in
+from torchsan.checks.shape.history import History, Step
+from torchsan.checks.shape.tracing import call_of, place_of
+from torchsan.core import places
+from torchsan.core.rules import Call
+from torchsan.core.sites import Site
+
+MOST_OPERANDS = 1024
+LONGEST_TEXT = 400
+_STATE = re.compile(r"size mismatch for ([\w.]+): copying")
+_LOADS = re.compile(r"LOAD_(FAST|NAME|GLOBAL|DEREF)")
+
+
+@dataclass
+class Failure:
+    error: Exception
+    site: Site
+    operands: list[tuple[str, Step]]
+    op: str = ""
+    """As in `OpInfo.name`. Empty if no op got to run."""
+    label: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Those that are numbers, or lists of numbers."""
+    function: str = ""
+    """The function of torch's that the program called, if it is written in Python."""
+    owner: tuple[str, Module] | None = None
+    """The layer whose weights the call is about, where that is not the running one."""
+
+    @property
+    def text(self) -> str:
+        return text_of(self.error)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for _, step in self.operands]
+
+    @property
+    def layer(self) -> Module | None:
+        """The running module, if it is one of torch's and made the call itself."""
+        return self.owner[1] if self.owner else layer_at(self.site)
+
+    @property
+    def subject(self) -> str:
+        """What failed, as the program spells it."""
+        if self.owner:
+            return f"`{self.owner[0]}`"
+        if self.layer is not None and self.site.module:
+            return layer_name(*self.site.module)
+        name = self.function or re.sub(r"^_|native_|_forward|_with_indices", "", self.op)
+        return f"`{name}`" if name else "this call"
+
+
+def text_of(error: Exception) -> str:
+    """Of an error from a worker, the part after the worker's traceback."""
+    text = re.split(r"\n\w+Error: ", str(error))[-1]
+    return " ".join(text.split())[:LONGEST_TEXT]
+
+
+def layer_at(site: Site) -> Module | None:
+    module = next(iter(site.modules), None)
+    is_torchs = module is not None and type(module).forward.__module__.startswith("torch.nn.")
+    in_torch = bool(site.stack) and places.is_in("torch", site.stack[-1].file)
+    place = place_of(site)
+    after = site.stack[site.stack.index(place) + 1 :] if place else site.stack
+    called = any(each.function == autograd.module_call_code().co_name for each in after)
+    return module if is_torchs and in_torch and called else None
+
+
+def layer_name(path: str, kind: str) -> str:
+    return f"`{path}`" if path == kind else f"`{path}` ({kind})"
+
+
+def of_op(history: History, call: Call, error: Exception, site: Site) -> Failure:
+    bound = call.bound
+    tensors = [(name, t) for name, value in bound.items() for t in tensors_in(value)]
+    operands = [(name, history.of(t)) for name, t in tensors[:MOST_OPERANDS] if not t.is_nested]
+    numbers = {name: value for name, value in bound.items() if _is_numbers(value)}
+    return Failure(error, site, operands, call.info.name, call.info.label, numbers, _function(site))
+
+
+def _is_numbers(value: object) -> bool:
+    return all(isinstance(each, int) for each in (value if isinstance(value, list) else [value]))
+
+
+def _function(site: Site) -> str:
+    place = place_of(site)
+    inside = site.stack[site.stack.index(place) + 1 :] if place else ()
+    is_function = inside and inside[0].file.endswith("functional.py")
+    return (inside[0].function or "") if is_function else ""
+
+
+def _entries(error: Exception) -> list[tuple[FrameType, int]]:
+    entries, trace = [], places.without_own_frames(error.__traceback__)
+    while trace is not None:
+        entries.append((trace.tb_frame, trace.tb_lasti))
+        trace = trace.tb_next
+    return entries
+
+
+def of_traceback(history: History, error: Exception) -> Failure | None:
+    """None for an error that the program's own code raised."""
+    entries, site = _entries(error), Site.of_traceback(error.__traceback__)
+    if not entries or not site.stack or (site.is_raise and not site.stack[-1].library):
+        return None
+    failure = Failure(error, site, [], function=_function(site))
+    named: dict[int, tuple[str, Tensor]] = {}
+    for name, value in _state(failure, entries[-1][0]) or _given(entries, failure.layer):
+        for tensor in tensors_in(value):
+            named.setdefault(id(tensor), (name, tensor))
+    tensors = list(named.values())[:MOST_OPERANDS]
+    failure.operands = [(name, history.of(t)) for name, t in tensors if not t.is_nested]
+    for buffer in failure.layer.buffers() if failure.layer is not None else ():
+        history.of(buffer).is_weight = True
+    if not places.is_in("torch", site.stack[-1].file):
+        failure.operands[:0] = [("", step) for step in _unnamed(history, site, *entries[-1])]
+    return failure
+
+
+def _unnamed(history: History, site: Site, frame: FrameType, offset: int) -> list[Step]:
+    """The results of the calls inside the failing expression, as in `f(x.flatten())`."""
+    span = _instructions(frame, offset)[-1].positions
+    lines = range(span.lineno or 0, (span.end_lineno or 0) + 1) if span else range(0)
+    found: list[Step] = []
+    for step in reversed(list(history.recent)):
+        if step.site is None or call_of(step.site) == call_of(site):
+            continue
+        file = frame.f_code.co_filename
+        if not any(place.file == file and place.line in lines for place in step.site.stack):
+            break
+        found.insert(0, step)
+    inner = {operand for step in found for operand in step.operands}
+    return [step for step in dict.fromkeys(found) if step not in inner]
+
+
+def _instructions(frame: FrameType, offset: int) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(frame.f_code) if each.offset <= offset]
+
+
+def _state(failure: Failure, frame: FrameType) -> list[tuple[str, Any]]:
+    """For `load_state_dict`: the first saved tensor that does not fit, and the model's own."""
+    found, names = _STATE.search(failure.text), frame.f_locals
+    if found is None or not isinstance(model := names.get("self"), Module):
+        return []
+    path, _, name = found[1].rpartition(".")
+    try:
+        layer = model.get_submodule(path)
+    except AttributeError:
+        return []
+    failure.owner = path or type(model).__name__, layer
+    saved = names.get("state_dict", {}).get(found[1])
+    return [(name, getattr(layer, name, None)), ("state_dict", saved)]
+
+
+def _given(entries: list[tuple[FrameType, int]], layer: Module | None) -> Iterator[tuple[str, Any]]:
+    """The variables of torch's frames; with none of those, what the failing expression names."""
+    inner = []
+    for frame, _ in reversed(entries):
+        is_call = frame.f_code is autograd.module_call_code()
+        if is_call or not places.is_in("torch", frame.f_code.co_filename):
+            break
+        inner.append(frame)
+    frame, offset = entries[-1]
+    if not inner and frame.f_code.co_code[offset] != dis.opmap["RAISE_VARARGS"]:
+        yield from _named(frame, offset)
+        return
+    for each in inner or [frame]:
+        yield from ((n, v) for n, v in each.f_locals.items() if n not in ("args", "kwargs"))
+    yield from layer.named_parameters() if layer is not None else ()
+
+
+def _named(frame: FrameType, offset: int) -> Iterator[tuple[str, Any]]:
+    """The variables and attributes that one expression loads. No code of the program's runs."""
+    before = _instructions(frame, offset)
+    # The names that a tuple is unpacked into have a span of their own.
+    span = before[-2 if before[-1].opname == "UNPACK_SEQUENCE" else -1].positions
+    if span is None or span.col_offset is None:
+        return
+    variables, name, value = {**frame.f_globals, **frame.f_locals}, "", None
+    for each in before:
+        at = each.positions
+        if at is None or at.col_offset is None:
+            continue
+        starts_inside = (at.lineno, at.col_offset) >= (span.lineno, span.col_offset)
+        if not starts_inside or (at.lineno or 0) > (span.end_lineno or 0):
+            continue
+        if _LOADS.match(each.opname):
+            for name in each.argval if isinstance(each.argval, tuple) else (each.argval,):
+                value = variables.get(name)
+                yield name, value
+        elif each.opname == "LOAD_ATTR" and not isinstance(value, Tensor):
+            name, value = f"{name}.{each.argval}", _attribute(value, each.argval)
+            yield name, value
+
+
+def _attribute(owner: object, name: str) -> object:
+    if isinstance(owner, Module) and name not in vars(owner):
+        held = owner.named_parameters(recurse=False), owner.named_buffers(recurse=False)
+        return {**dict(held[0]), **dict(held[1]), **dict(owner.named_children())}.get(name)
+    return inspect.getattr_static(owner, name, None)
+
+
+def is_unpacking(error: Exception) -> bool:
+    """Whether a shape was being unpacked, as in `batch, length = x.shape`."""
+    before = _instructions(*_entries(error)[-1])
+    names = [each.argval for each in before[-4:] if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+    return before[-1].opname == "UNPACK_SEQUENCE" and names[-1:] in (["shape"], ["size"])
