@@ -27,8 +27,8 @@ test-slow: .venv/.dev
 
 test-gpu: .venv/.dev
 	$(BIN)/python -c "import torch; exit(0 if torch.cuda.is_available() else 'no CUDA device found')"
-	$(BIN)/python -m pytest -q -m gpu
-	$(BIN)/python benchmarks/overhead.py --device cuda lm-large
+	$(BIN)/python -m pytest -n 4 --dist worksteal -q -m gpu; status=$$?; \
+	$(BIN)/python benchmarks/overhead.py --device cuda --turns 7 lm lm-compiled lm-large && exit $$status
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from torchsan import settings as settings_module
 from torchsan.core import places
 from torchsan.core.ignoring import EVERY_CODE, ignored_codes
 from torchsan.core.session import Session
-from torchsan.findings import Finding
+from torchsan.findings import Finding, Report
 from torchsan.process.features import equip
 from torchsan.render import terminal
 from torchsan.settings import Level
@@ -69,6 +69,9 @@ class guard:
 
     def _failures(self) -> list[Finding]:
         return self._session.failures() if self._session else []
+
+    def _report(self) -> Report:
+        return cast(Session, self._session).report()
 
     def __enter__(self) -> guard:
         if self._session is not None and self._session.is_open:

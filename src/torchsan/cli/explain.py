@@ -19,7 +19,7 @@ class Refusal(click.ClickException):
     multiple=True,
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="Also write the answer as .json, .md or .html. May be repeated.",
+    help="Also write the answer as .json, .md, .html or .sarif. May be repeated.",
 )
 def explain(file: BinaryIO, reports: tuple[Path, ...]) -> None:
     """Explain a crash log, or show a saved report. FILE may be - for standard input."""

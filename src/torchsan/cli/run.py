@@ -22,7 +22,7 @@ flag: dict[str, Any] = {"is_flag": True, "default": None}
     "--report",
     multiple=True,
     metavar="FILE",
-    help="Write a .json, .html or .md report. May be repeated.",
+    help="Write a .json, .html, .md or .sarif report. May be repeated.",
 )
 @click.option("--fix", **flag, help="Repair what has one right answer, and list each repair.")
 @click.option(

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
-from collections.abc import Generator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
@@ -12,7 +15,9 @@ import torchsan
 
 if TYPE_CHECKING:
     from torchsan.api.guard import guard
-    from torchsan.findings import Finding
+    from torchsan.findings import Finding, Report
+
+F = TypeVar("F", bound=Callable[..., object])
 
 FIXTURE = "torchsan_run"
 OPTIONS = {
@@ -22,8 +27,17 @@ OPTIONS = {
 }
 """Three flags, as an optional value would swallow the path in `pytest --torchsan tests`."""
 
-_GUARD = pytest.StashKey["guard"]()
-_ALARMS = pytest.StashKey[list["Finding"]]()
+_FITS = hasattr(pytest, "StashKey") and "wrapper" in inspect.signature(pytest.hookimpl).parameters
+_UNFIT = "torchsan needs pytest 7 and pluggy 1.2, or later ones"
+_key: Any = getattr(pytest, "StashKey", object)
+_GUARD: pytest.StashKey[guard] = _key()
+_ALARMS: pytest.StashKey[list[Finding]] = _key()
+_REPORT: pytest.StashKey[Report] = _key()
+
+
+def _hook(**options: Any) -> Callable[[F], F | None]:
+    """With an older pytest or pluggy there is no such hook, so that unchecked tests still run."""
+    return pytest.hookimpl(**options) if _FITS else lambda function: None
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,6 +47,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--torchsan-strict", action="store_true", help="the same, and a warning fails its test too"
     )
+    group.addoption(
+        "--torchsan-report",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="the same, and write the findings as .json, .md, .html or .sarif; may be repeated",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -41,6 +62,46 @@ def pytest_configure(config: pytest.Config) -> None:
         "torchsan(on=True, **options): check this test, with the options of `torchsan.guard`; "
         "`torchsan(False)` leaves it unchecked",
     )
+    # Under xdist the workers send their findings to the first process.
+    if (files := config.getoption("torchsan_report")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Reports([Path(file).absolute() for file in files]))
+
+
+class _Reports:
+    """Gathers the findings of all tests, and writes them at the end."""
+
+    def __init__(self, paths: list[Path]) -> None:
+        from torchsan.render import formats
+
+        self._paths = paths
+        self._stored: list[str] = []
+        for path in paths:
+            try:
+                formats.check_writable(path)
+            except ValueError as error:
+                raise pytest.UsageError(f"torchsan: {error}") from None
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if stored := getattr(report, "torchsan_report", None):
+            self._stored.append(stored)
+
+    def pytest_sessionfinish(self) -> None:
+        from torchsan.findings import Report
+        from torchsan.process.shared_report import joined
+        from torchsan.render import formats
+
+        report = joined([*map(Report.from_json, self._stored)] or [Report()])
+        for path in self._paths:
+            try:
+                formats.write_report(report, path)
+            except OSError as error:
+                words = f"torchsan: cannot write the report {path}: {error.strerror}"
+                pytest.exit(words, pytest.ExitCode.USAGE_ERROR)
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if not _FITS and any(map(_guard_for, session.items)):
+        raise pytest.UsageError(_UNFIT)
 
 
 @pytest.fixture(name=FIXTURE)
@@ -55,6 +116,8 @@ def _guard_for(item: pytest.Item) -> guard | None:
     everywhere = item.config.getoption("torchsan")
     if item.config.getoption("torchsan_strict"):
         everywhere = {**(everywhere or {}), "strict": True}
+    if item.config.getoption("torchsan_report"):
+        everywhere = everywhere or {}
     marker = item.get_closest_marker("torchsan")
     if marker is None:
         is_on = everywhere is not None or FIXTURE in getattr(item, "fixturenames", ())
@@ -66,7 +129,7 @@ def _guard_for(item: pytest.Item) -> guard | None:
     return torchsan.guard(**options) if on else None
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
+@_hook(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
     """Fixtures run under the test's guard, so that a value's origin may lie in one."""
     __tracebackhide__ = True
@@ -84,7 +147,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None]:
         raise
 
 
-@pytest.hookimpl(wrapper=True, trylast=True)
+@_hook(wrapper=True, trylast=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     __tracebackhide__ = True
     try:
@@ -95,7 +158,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     _leave(item, None)
 
 
-@pytest.hookimpl(tryfirst=True)
+@_hook(tryfirst=True)
 def pytest_runtest_teardown(item: pytest.Item) -> None:
     _leave(item, None)  # With `--setup-only` there was no call.
 
@@ -110,6 +173,8 @@ def _leave(item: pytest.Item, ending: BaseException | None) -> None:
     finally:
         alarms = [finding for finding in run.findings if finding.severity != "note"]
         item.stash[_ALARMS] = alarms
+        if item.config.getoption("torchsan_report"):
+            item.stash[_REPORT] = run._report()
     if ending is None and (failures := run._failures()):
         pytest.fail(_text(failures[0]), pytrace=False)  # Under `keep_going`.
 
@@ -120,7 +185,7 @@ def _text(finding: Finding) -> str:
     return terminal.finding_text(finding).plain
 
 
-@pytest.hookimpl(specname="pytest_runtest_makereport")
+@_hook(specname="pytest_runtest_makereport")
 def pytest_runtest_makereport_unittest(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     """`unittest` catches a test's error before the guard sees it, and hands it over only now."""
     if _ALARMS not in item.stash or call.excinfo is None:
@@ -134,12 +199,18 @@ def pytest_runtest_makereport_unittest(item: pytest.Item, call: pytest.CallInfo[
             call.excinfo = pytest.ExceptionInfo.from_exception(shown)
 
 
-@pytest.hookimpl(wrapper=True)
+@_hook(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item,
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
-    if alarms := item.stash.get(_ALARMS, None):
+    alarms = item.stash.get(_ALARMS, [])
+    if whole := item.stash.get(_REPORT, None):
+        del item.stash[_REPORT]
+        vars(report)["torchsan_report"] = replace(
+            whole, findings=tuple(alarms), history=()
+        ).to_json()
+    if alarms:
         del item.stash[_ALARMS]
         # Plain data, which xdist can send.
         vars(report)["torchsan"] = [(str(finding.cause), _text(finding)) for finding in alarms]

@@ -7,6 +7,7 @@ from pathlib import Path
 from torchsan import files
 from torchsan.findings import Report
 from torchsan.render.markdown import to_markdown
+from torchsan.render.sarif import to_sarif
 
 
 def _to_html(report: Report) -> str:
@@ -19,6 +20,7 @@ FORMATS: dict[str, Callable[[Report], str]] = {
     ".json": Report.to_json,
     ".md": to_markdown,
     ".html": _to_html,
+    ".sarif": to_sarif,
 }
 
 

@@ -36,7 +36,8 @@ class Kept:
             return _Loose(weakref.ref(value), value.shape, value.dtype, value.device)
         self._bytes += size
         Kept._all_bytes += size
-        return value
+        # Its history would keep the activations of earlier ops alive.
+        return value if value.grad_fn is None else value.detach().requires_grad_()
 
     def whole(self) -> list[Any] | None:
         """None if a tensor is gone."""
