@@ -14,7 +14,6 @@ FIRST_RISE = 2 << 20
 GROWTH = 1.5
 """Each census waits for a rise that is so much larger, so a run has few of them."""
 MOST_ROWS = 256
-PATIENCE = 256
 LAYERS = ("addmm", "mm", "bmm", "convolution", "embedding", "mkldnn_rnn_layer", "_cudnn_rnn")
 
 
@@ -24,8 +23,9 @@ class Sampling:
     def __init__(self, monitor: Monitor, leaks: Leaks) -> None:
         self._monitor = monitor
         self._leaks = leaks
-        self._turns = self._backward_passes = self._samples = self._misses = self._longest = 0
-        self._layer: object = None
+        self._turns = self._backward_passes = self._samples = 0
+        self._layers: set[int] = set()
+        """Those that have run in this turn."""
         self._lowest: dict[str, int] = {}
         self._rise = float(FIRST_RISE)
         self._samples_for_a_row = 1
@@ -39,7 +39,6 @@ class Sampling:
         return Moment(self._turns, self._backward_passes, self._monitor.session.step)
 
     def _backward_ended(self, event: events.BackwardEnded) -> None:
-        self._layer = None
         self._backward_passes += 1
         self._turn()
 
@@ -52,16 +51,12 @@ class Sampling:
             self._ran(id(event.function))
 
     def _ran(self, layer: int) -> None:
-        self._misses += 1
-        if layer == self._layer:
-            self._misses = 0
+        if layer in self._layers:
             self._turn()
-        elif self._layer is None or self._misses > PATIENCE + self._longest:
-            # A loop with more layers than that is found by waiting longer each time.
-            self._longest = 0 if self._layer is None else 2 * self._misses
-            self._layer, self._misses = layer, 0
+        self._layers.add(layer)
 
     def _turn(self) -> None:
+        self._layers.clear()
         self._turns += 1
         turns, is_awaited = self._turns, self._leaks.awaits_census(self._turns)
         if turns % STRIDE == 0 or turns & (turns - 1) == 0 or is_awaited:
