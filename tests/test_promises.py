@@ -25,7 +25,7 @@ CODES = {
     "graph": """
         batch-count-mismatch edge-crosses-graphs edge-id-overflow edge-out-of-range
         feature-count-mismatch isolated-nodes-dropped malformed-edges wrong-batch-shift
-        zero-in-degree
+        stale-graph-cache zero-in-degree
     """,
     "index": """
         assertion-failed device-assert index-out-of-range invalid-distribution-parameter
@@ -46,7 +46,7 @@ CODES = {
     """,
     "precision": """
         constant-overflow dtype-overflow integer-wraparound lossy-cast lost-update
-        shadow-mismatch vanishing-eps vanishing-value
+        cancellation shadow-mismatch vanishing-eps vanishing-value
     """,
     "shape": """
         device-mismatch dtype-mismatch shape-mismatch silent-broadcast

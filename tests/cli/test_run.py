@@ -62,7 +62,7 @@ error[division-by-zero]: 0 divided by 0 is nan
   = damage: nan reaches the loss, at program.py:6
             loss.backward()
   = help: find out why the divisor is 0 (an empty mask, a constant feature, a zero vector); if that
-          can rightly happen, leave those entries out or divide by `d.clamp(min=1e-8)`
+          can rightly happen, divide by `d.masked_fill(d == 0, 1)`, which gives 0 there
 
 torchsan: 1 error; checked 12 ops at level full
 """
@@ -168,6 +168,31 @@ def test_pdb_opens_in_the_users_frame(run):
     outcome = run(BAD_ID, "--pdb", stdin="p ids.tolist(), type(self).__name__\nq\n")
     assert "([3, 4, 5], 'Model')" in outcome.stdout
     assert outcome.status == 66
+
+
+NAN_IN_A_FUNCTION = """
+import torch
+
+def shares(counts):
+    total = counts.sum(1, keepdim=True)
+    counts = counts / total
+    total = None
+    return counts
+
+weight = torch.ones(2, requires_grad=True)
+loss = (shares(torch.tensor([[1.0, 3.0], [0.0, 0.0]])) * weight).sum()
+"""
+
+
+@pytest.mark.parametrize(
+    "ending", ["print(loss.item())", "loss.backward()\ntorch.optim.SGD([weight]).step()"]
+)
+def test_pdb_opens_where_the_nan_was_produced_with_the_values_of_then(run, ending):
+    typed = "p total.tolist(), _operands['self'].tolist()\nup\np weight.shape\nq\n"
+    outcome = run(NAN_IN_A_FUNCTION + ending, "--pdb", stdin=typed)
+    assert "program.py(5)shares()\n-> counts = counts / total" in outcome.stdout
+    assert "([[4.0], [0.0]], [[1.0, 3.0], [0.0, 0.0]])" in outcome.stdout
+    assert (outcome.status, "torch.Size([2])" in outcome.stdout) == (66, True)
 
 
 def test_settings_come_from_pyproject_and_flags_win(run, tmp_path):

@@ -62,21 +62,22 @@ IDLE = frozenset(
     ]
 )
 
-ONLY_FIRST_RESULT = frozenset(
-    [
-        "_ctc_loss",
-        "_cudnn_ctc_loss",
-        "mkldnn_rnn_layer",
-        "_cudnn_rnn",
-        "rrelu_with_noise",
-        "log_sigmoid_forward",
-        "_scaled_dot_product_flash_attention_for_cpu",
-        "_scaled_dot_product_flash_attention",
-        "_scaled_dot_product_efficient_attention",
-        "_scaled_dot_product_cudnn_attention",
-    ]
-)
-"""The others are scratch space, with -inf or unwritten memory in it."""
+REAL_RESULTS = {
+    "_ctc_loss": 1,
+    "_cudnn_ctc_loss": 1,
+    "mkldnn_rnn_layer": 3,
+    "_cudnn_rnn": 3,
+    "miopen_rnn": 3,
+    "rrelu_with_noise": 1,
+    "log_sigmoid_forward": 1,
+    "_scaled_dot_product_flash_attention_for_cpu": 1,
+    "_scaled_dot_product_flash_attention": 1,
+    "_scaled_dot_product_efficient_attention": 1,
+    "_scaled_dot_product_cudnn_attention": 1,
+}
+"""The results after so many are scratch space, with -inf or unwritten memory in it."""
+SCRATCH_ARGUMENTS = frozenset(("log_alpha", "workspace", "reserve", "logsumexp", "buffer"))
+"""Under these names a backward op gets that space."""
 
 UNDECLARED_WRITES = _table(
     {"native_batch_norm cudnn_batch_norm miopen_batch_norm": "running_mean running_var"}
@@ -129,7 +130,8 @@ class OpInfo:
     autocasts_inside: bool
     is_allocation: bool
     is_arrival: bool
-    has_scratch_results: bool
+    real_results: int | None
+    """How many of its results hold values, if not all do."""
     adopts_storage: bool
     """It points its tensor at a storage that may be known already."""
 
@@ -178,7 +180,7 @@ def op_info(op: Any) -> OpInfo:
         is_located_view=op.is_view and op.namespace == "aten" and name not in COMMON_VIEWS,
         is_allocation=name in UNWRITTEN,
         is_arrival=name in ARRIVALS,
-        has_scratch_results=name in ONLY_FIRST_RESULT,
+        real_results=REAL_RESULTS.get(name),
         adopts_storage=name == "set",
         autocasts_inside=name in AUTOCAST_INSIDE or not (op.namespace == "aten" or is_elsewhere),
     )

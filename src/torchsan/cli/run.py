@@ -52,7 +52,9 @@ flag: dict[str, Any] = {"is_flag": True, "default": None}
     help="Drop a code, or a whole family. May be repeated.",
 )
 @click.option("--strict", **flag, help="Let a warning end the run with status 66 too.")
-@click.option("--pdb", **flag, help="Open the debugger at the error.")
+@click.option(
+    "--pdb", **flag, help="Open the debugger at the error, or where its NaN was produced."
+)
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as for `python -m`.")
 @click.argument("program")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)

@@ -58,7 +58,7 @@ class Call:
         """The new tensors, then those written in place. Those that cannot be read are left out."""
         info, bound = self.info, self.bound
         written = info.written_tensors(bound)
-        results = list(tensors_in(self.result))[: 1 if info.has_scratch_results else None]
+        results = list(tensors_in(self.result))[: info.real_results]
         fresh = [tensor for tensor in results if not any(tensor is each for each in written)]
         calls, found = info.single_calls(bound), []
         for number, tensor in enumerate(fresh + written):

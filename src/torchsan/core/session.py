@@ -251,6 +251,17 @@ class Session:
         self.step += inner.step
 
 
+@contextlib.contextmanager
+def unchecked() -> Iterator[None]:
+    """Leave this thread with no session, as for a debugger."""
+    outer = this_thread.session
+    _make_current(None)
+    try:
+        yield
+    finally:
+        _make_current(outer)
+
+
 def _make_current(session: Session | None) -> None:
     previous, this_thread.session = this_thread.session, session
     if previous is not None and previous.monitor is not None:

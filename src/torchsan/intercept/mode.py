@@ -128,7 +128,7 @@ class _Mode(dispatch.BottomMode):
             if is_plain(result):
                 call.values, call.results = result, (result,)
             elif type(result) is tuple:
-                results = result[:1] if info.has_scratch_results else result
+                results = result[: info.real_results]
                 results = [each for each in results if each is not None]  # type: ignore[assignment]
                 call.results = results if all(map(is_plain, results)) else None
         elif route.overwrites_self and result is call.args[0] and is_plain(result):

@@ -12,14 +12,15 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from types import TracebackType
 from typing import NoReturn
 
-from torchsan.core import patches, places
+from torchsan.core import debugging, patches, places
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.peer_failures import EXIT_ON_FINDING, may_follow_from_peer
-from torchsan.core.session import Session
+from torchsan.core.session import Session, unchecked
 from torchsan.core.spool import Rank, Spool
-from torchsan.findings import Report
+from torchsan.findings import Finding, Report
 from torchsan.process import endings, new_processes, termination
 from torchsan.process.background import Background
 from torchsan.process.child_processes import ChildProcesses
@@ -73,6 +74,7 @@ class WholeProgram:
         """Of a program that did not end by an exception in this process. Negative for a signal."""
         self._pid = os.getpid()
         """The process that has yet to report, if it ends with `os._exit`."""
+        self._has_debugged = False
         self._started = time.time()
         self._show_aftermath: Printer | None = None
         """Prints a traceback that is left out if another process turns out to have an error."""
@@ -113,22 +115,25 @@ class WholeProgram:
             else:
                 show()
         if self.session.settings.pdb and errors:
-            self._debug(errors[0])
+            self._debug(errors[0].finding, errors[0].__traceback__)
 
-    def _debug(self, error: BaseException) -> None:
+    def _debug(self, finding: Finding, raised: TracebackType | None = None) -> None:
+        """Open where the value was produced, if that was kept; else where the error was raised."""
         import pdb
 
-        if self.session.monitor is not None:
-            self.session.monitor.sees_ops = False
-            self.session.monitor.look()
-        entry = last_of_user = error.__traceback__
+        self._has_debugged = True
+        if scene := debugging.scenes.get(finding.cause):
+            raised = debugging.as_traceback(scene)
+            terminal.show(f"torchsan: `_operands` holds the arguments of `{scene.op}` at this line")
+        entry = last_of_user = raised
         while entry is not None:
             if not places.is_library(entry.tb_frame.f_code.co_filename):
                 last_of_user = entry
             entry = entry.tb_next
         if last_of_user is not None:
             last_of_user.tb_next = None
-            pdb.post_mortem(error.__traceback__)
+            with unchecked():
+                pdb.post_mortem(raised)
 
     def close(self, *, flush: bool = True) -> int | None:
         """Gives the exit status, unless the program's own holds."""
@@ -161,6 +166,9 @@ class WholeProgram:
         if show_aftermath and not report.failed:
             show_aftermath()
         self._children.show(session.ledger.unshown(notes=True))
+        errors = [finding for finding in report.findings if finding.severity == "error"]
+        if session.settings.pdb and errors and not self._has_debugged and self.status is None:
+            self._debug(errors[0])
         return self._publish(report, ranks)
 
     def _publish(self, report: Report, ranks: list[Rank]) -> int | None:

@@ -9,6 +9,7 @@ from torchsan._compat import hooks
 from torchsan.checks.graph import (
     dgl_failures,
     dgl_hooks,
+    pyg_caches,
     pyg_failures,
     pyg_history,
     pyg_hooks,
@@ -23,6 +24,7 @@ from torchsan.core.patches import patched, when_imported
 LIBRARIES = {
     "torch_geometric.data": ("PyG", pyg_hooks.install),
     "torch_geometric.transforms": ("PyG's transforms", pyg_hooks.install_in_transforms),
+    "torch_geometric.nn.conv": ("PyG's cached layers", pyg_caches.install),
     "dgl.convert": ("DGL", dgl_hooks.install),
     "dgl.data.graph_serialize": ("DGL's files", dgl_hooks.install_in_files),
 }

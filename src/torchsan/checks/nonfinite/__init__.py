@@ -5,7 +5,10 @@ from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.reads import Reads
 from torchsan.checks.nonfinite.refusals import Refusals
 from torchsan.checks.nonfinite.scanning import Scanner
+from torchsan.checks.nonfinite.scenes import Scenes
+from torchsan.checks.nonfinite.skips import Skips
 from torchsan.checks.nonfinite.tracker import Tracker
+from torchsan.checks.nonfinite.unwritten import Unwritten
 from torchsan.checks.nonfinite.updates import Updates
 from torchsan.checks.nonfinite.writes import Writes
 from torchsan.core.monitor import Monitor
@@ -19,3 +22,7 @@ def install(monitor: Monitor) -> None:
     monitor.provide(Updates(monitor, tracker, verdicts))
     Compiled(monitor, tracker)
     Refusals(monitor, tracker, verdicts, reads)
+    monitor.provide(Skips(monitor, verdicts))
+    Unwritten(monitor)
+    if monitor.settings.pdb:
+        Scenes(monitor)

@@ -9,26 +9,28 @@ from torchsan.checks.nonfinite.table import cause
 from torchsan.core.fault import Fault
 from torchsan.findings.words import number
 
+_NOT_POSITIVE = (
+    "if it is data, fix or drop those samples; if the model computes it, make it positive with "
+    "`F.softplus(x)` or `x.exp()`. A clamp would only hide this: the value is too far off for rounding"
+)
+
 
 @cause("log log2 log10 log1p")
 def _logarithm(e: Evidence) -> Fault | None:
     edge, x = -(e.op == "log1p"), e[0].least
+    floor = f"-1 + {e.gap}" if edge else e.tiny
     if e.met_inf and x != -math.inf:
         return None
     if e.produced == NAN:
-        return outside(
-            e,
-            x,
-            f"values above {edge}",
-            "if it is data, fix or drop those samples; if the model computes it, make it positive "
-            "with `F.softplus` or `exp`; if it is below only by rounding, use `x.clamp(min=1e-8)`",
-        )
+        rounded = f"only rounding took it there: use `torch.{e.op}(x.clamp(min={floor}))`"
+        hint = rounded if e.only_by_rounding(edge) else _NOT_POSITIVE
+        return outside(e, x, f"values above {edge}", hint)
     return Fault(
         "log-of-zero",
         f"`{e.op}` of {edge} is -inf",
         "if the argument is a softmax or a sigmoid, use `log_softmax` or `F.logsigmoid`, which "
-        f"never reach 0; if {edge} is real data, drop those entries or use "
-        f"`torch.{e.op}(x.clamp(min={'-1 + 1e-6' if edge else '1e-8'}))`",
+        f"never reach 0; if it is another probability, use `torch.{e.op}(x.clamp(min={floor}))`; "
+        f"if {edge} is real data, leave those entries out first, or take `torch.log1p` of counts",
     )
 
 
@@ -46,7 +48,7 @@ def _weighted_logarithm(e: Evidence) -> Fault | None:
         "log-of-zero",
         f"`{e.op}` takes the log of 0 with a weight that is not 0, which is {e.produced}",
         "an outcome with probability 0 did occur: work from logits, or keep probabilities above 0 "
-        "with `p.clamp(min=1e-8)`",
+        f"with `p.clamp(min={e.tiny})`",
     )
 
 
@@ -61,13 +63,9 @@ def _root(e: Evidence) -> Fault | None:
         return by_zero(e, "`rsqrt` of 0 is inf") if e.op == "rsqrt" else None
     if e.phase == "optimizer":
         return outside(e, e[0].least, "values from 0 up", OPTIMIZER_STATE)
-    return outside(
-        e,
-        e[0].least,
-        "values from 0 up",
-        "if this is a variance or a squared distance that rounding took below 0, use "
-        "`x.clamp(min=1e-12).sqrt()`; otherwise make it positive by construction, with `F.softplus`",
-    )
+    rounded = f"only rounding took it there: use `x.clamp(min={e.tiny}).{e.op}()`"
+    hint = rounded if e.op == "sqrt" and e.only_by_rounding(0) else _NOT_POSITIVE
+    return outside(e, e[0].least, "values from 0 up", hint)
 
 
 @cause("acos asin atanh erfinv")
@@ -75,31 +73,34 @@ def _inverse_on_unit_interval(e: Evidence) -> Fault:
     domain = (
         "values from -1 to 1" if e.op in ("acos", "asin") else "values strictly between -1 and 1"
     )
-    return outside(
-        e,
-        e[0].largest,
-        domain,
-        f"if rounding took it there, use `torch.{e.op}(x.clamp(-1 + 1e-6, 1 - 1e-6))`, which keeps "
-        "the gradient finite too; otherwise normalise the argument first",
+    hint = (
+        f"use `torch.{e.op}(x.clamp(-1 + {e.gap}, 1 - {e.gap}))`, which keeps the gradient finite too"
+        if e.only_by_rounding(-1, 1)
+        else "it is too far off for rounding, so normalise it first: for a cosine, apply "
+        "`F.normalize(v, dim=-1)` to both vectors; for a model's output, use `x.tanh()`"
     )
+    return outside(e, e[0].largest, domain, hint)
 
 
 @cause("acosh")
 def _acosh(e: Evidence) -> Fault:
-    return outside(
-        e, e[0].least, "values from 1 up", "if rounding took it there, use `x.clamp(min=1 + 1e-6)`"
+    hint = (
+        f"only rounding took it there: use `x.clamp(min=1 + {e.gap})`"
+        if e.only_by_rounding(1)
+        else "it is too far off for rounding: if the model computes it, use `1 + F.softplus(x)`"
     )
+    return outside(e, e[0].least, "values from 1 up", hint)
 
 
 @cause("logit special_ndtri")
 def _inverse_of_probability(e: Evidence) -> Fault:
     value = e[0].least if e[0].least <= 0 else e[0].largest
-    return outside(
-        e,
-        value,
-        "values strictly between 0 and 1",
-        "use `p.clamp(1e-6, 1 - 1e-6)`, or keep the logits",
+    hint = (
+        f"use `p.clamp({e.gap}, 1 - {e.gap})`, or keep the logits"
+        if e.only_by_rounding(0, 1)
+        else "these are no probabilities: scale them to 0 to 1, or, if they are logits, drop this op"
     )
+    return outside(e, value, "values strictly between 0 and 1", hint)
 
 
 @cause("lgamma digamma polygamma")
@@ -125,8 +126,10 @@ def _power(e: Evidence) -> Fault | None:
         return Fault(
             "outside-domain",
             f"the negative base {number(base.least)} to the fractional power{power} is nan",
-            "if the base should never be negative, use `x.clamp(min=1e-8) ** p`; to keep its sign, "
-            "use `x.sign() * x.abs() ** p`",
+            f"only rounding took it there: use `x.clamp(min={e.tiny}) ** p`"
+            if exponent.least > 0 and e.only_by_rounding(0)
+            else "if the base should never be negative, make it positive with `F.softplus(x)`; to "
+            "keep its sign, use `x.sign() * x.abs() ** p`",
         )
     if base.may_be_zero and exponent.least < 0:
         return by_zero(e, f"0 to the power {number(exponent.least)} is inf")
@@ -136,10 +139,20 @@ def _power(e: Evidence) -> Fault | None:
 def by_zero(e: Evidence, message: str) -> Fault:
     if e.phase == "optimizer":
         hint = "a gradient of 0 needs an `eps` in the divisor: one above 0 that the dtype can hold"
-    else:
+    elif e.op in ("rsqrt", "pow"):
+        hint = (
+            "if it is a degree or a count, use `d.clamp(min=1)`; if it is a variance, add an eps "
+            f"before the root, as in `var + {'1e-3' if e.result.dtype == 'float16' else '1e-5'}`"
+        )
+    elif e.produced == NAN:
         hint = (
             "find out why the divisor is 0 (an empty mask, a constant feature, a zero vector); if "
-            "that can rightly happen, leave those entries out or divide by `d.clamp(min=1e-8)`"
+            "that can rightly happen, divide by `d.masked_fill(d == 0, 1)`, which gives 0 there"
+        )
+    else:
+        hint = (
+            "leave out the entries whose divisor is 0, with a mask: `x[d != 0] / d[d != 0]`. An eps "
+            "or a clamp would only turn the inf into a huge value that swamps the others"
         )
     return Fault("division-by-zero", message, hint)
 

@@ -94,6 +94,23 @@ class Evidence:
         return str(self.result.value) if self.result.value is not None else min(self.result.holds)
 
     @property
+    def tiny(self) -> str:
+        """For a hint: a small number that the dtype can tell from 0."""
+        return "1e-4" if self.result.dtype == "float16" else "1e-8"
+
+    @property
+    def gap(self) -> str:
+        """For a hint: a small number that the dtype can add to 1."""
+        return {"float16": "1e-3", "bfloat16": "1e-2"}.get(self.result.dtype, "1e-6")
+
+    def only_by_rounding(self, low: float, high: float = math.inf) -> bool:
+        """Whether the first operand leaves this range by so little that a clamp is the fix."""
+        operand = self[0]
+        ends = [v for v in (operand.low, operand.high, operand.value) if v is not None]
+        slack = max(1e-4, 2 * float(self.gap))
+        return bool(ends) and all(low - slack <= each <= high + slack for each in ends)
+
+    @property
     def met_inf(self) -> bool:
         """Whether an operand was infinite already, where the result is bad."""
         return any(

@@ -51,7 +51,8 @@ def tell(
     remarks = []
     if held_in and trace.is_unintended:
         fault = other_causes.in_model(fault, held_in[0].kind, came_in=source.kind == "input")
-    operands = _by_role(evidence) if source.kind == "produced" and source.fault is None else []
+    is_own_cause = source.fault is None or source.origin is not None
+    operands = _by_role(evidence) if source.kind == "produced" and is_own_cause else []
     if operands:
         remarks.append(_operands(evidence, operands))
     if parent is not None and parent.kind == "presumed":
@@ -85,7 +86,7 @@ def tell(
         details=details,
         remarks=(*fault.remarks, *remarks),
     )
-    return told, culprit, Origin(parent.hop.site, parent.hop.op) if parent else None
+    return told, culprit, Origin(parent.hop.site, parent.hop.op) if parent else source.origin
 
 
 def _by_role(evidence: Evidence) -> list[Operand]:

@@ -83,12 +83,14 @@ def in_settings(held: str) -> Fault:
     )
 
 
-def never_written(held: str, op: str) -> Fault:
+def never_written(held: str | None, op: str) -> Fault:
     return Fault(
         "uninitialized-memory",
-        f"this tensor was read by `{op}` before it was written, and its memory held {held}",
-        "`torch.empty` and `torch.Tensor(n, m)` leave what was in memory: use `torch.zeros`, or "
-        "fill it with a function of `nn.init`",
+        f"this tensor was read by `{op}` before it was written"
+        + (f", and its memory held {held}" if held else ""),
+        "`torch.empty`, `torch.Tensor(n, m)` and `to_empty` leave what was in memory: use "
+        "`torch.zeros`, or fill it with a function of `nn.init`. After `to_empty`, also set each "
+        "parameter and buffer that the checkpoint lacks",
     )
 
 

@@ -11,6 +11,7 @@ from torchsan._compat.tensors import tensors_in
 from torchsan.checks.nonfinite import measuring, python_tests
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN
+from torchsan.checks.nonfinite.skips import MOST_SKIPS, Tested
 from torchsan.checks.nonfinite.traces import Damage, Source, Trace, Use
 from torchsan.checks.nonfinite.tracker import ScalarIsBad, Tracker
 from torchsan.core import patches
@@ -31,8 +32,6 @@ CHOICES = frozenset(["argmax", "argmin", "max", "min", "topk", "sort"])
 """Their integer result hides that a NaN decided it."""
 
 MOST_READ = 1024
-MOST_SKIPS = 8
-"""A run will not recover once it has skipped so many steps in a row for one cause."""
 
 
 class Reads:
@@ -138,6 +137,8 @@ class Reads:
             if self._skipped[source.hop.site] == MOST_SKIPS:
                 words = f"the loss, so the program has skipped {MOST_SKIPS} batches in a row"
                 self._verdicts.warn(Damage(trace, words, site))
+        if not source.tested:
+            monitor.events.notify(Tested(trace, site, is_loss))
         source.tested = True
         self.last_noticed = Damage(trace, "a test", site), monitor.ops_seen
 

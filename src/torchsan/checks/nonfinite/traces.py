@@ -12,6 +12,7 @@ from torchsan.checks.nonfinite import causes
 from torchsan.checks.nonfinite.evidence import NAN, Evidence
 from torchsan.core.batches import Batch, Rows
 from torchsan.core.fault import Fault
+from torchsan.core.origins import Origin
 from torchsan.core.sites import Site
 from torchsan.findings import Phase
 
@@ -50,6 +51,8 @@ class Source:
     """The cause, where it does not follow from `evidence`."""
     parent: Source | None = None
     """The deliberate Inf that this op turned into a NaN."""
+    origin: Origin | None = None
+    """Where the operand went wrong, if `fault` says more about the same op."""
     tested: bool = False
     """The program has looked for it, with `isnan` or the like."""
     was_read: bool = False

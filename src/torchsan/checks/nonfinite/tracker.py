@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchsan._compat import dispatch
-from torchsan._compat.ops import OpInfo
+from torchsan._compat.ops import SCRATCH_ARGUMENTS, OpInfo
 from torchsan._compat.tensors import covers_storage, tensors_in
 from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.evidence import INF, NAN, NEG_INF, Evidence, Operand
@@ -266,7 +266,7 @@ def _operands(entry: Entry) -> Iterator[tuple[str, Any]]:
     for name, argument in entry.bound.items():
         if name in info.outs or (info.moved and name not in info.moved):
             continue
-        if name == "self" and info.name in _OVERWRITERS:
+        if (name == "self" and info.name in _OVERWRITERS) or name in SCRATCH_ARGUMENTS:
             continue
         if not isinstance(argument, int | float):
             items = argument if isinstance(argument, list) else [argument]

@@ -14,7 +14,7 @@ from torchsan._compat import dispatch, hooks
 from torchsan.checks.nonfinite import measuring, other_causes
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN
-from torchsan.checks.nonfinite.reads import MOST_SKIPS
+from torchsan.checks.nonfinite.skips import MOST_SKIPS, Skips
 from torchsan.checks.nonfinite.traces import Damage, Trace, Use, foremost
 from torchsan.checks.nonfinite.tracker import ScalarIsBad, Tracker
 from torchsan.core import events, optimizers
@@ -107,7 +107,8 @@ class Updates:
             losses.gave_bad_gradients = not all(map(measuring.is_finite, gradients))
             # A loop that updates its weights by hand never comes to an optimizer's step.
             for damage in self._verdicts.held(Use.LOSS) if losses.bad >= MOST_SKIPS else ():
-                if not damage.trace.source.tested:
+                # One that has tested its gradients so far is about to test these.
+                if not (damage.trace.source.tested or self._monitor.part(Skips).count):
                     self._verdicts.report(damage)
 
     def _steps_are_compiled(self) -> bool:

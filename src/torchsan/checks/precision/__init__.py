@@ -12,6 +12,7 @@ from torchsan import families
 from torchsan._compat import dispatch, ops
 from torchsan._compat.ops import OpInfo
 from torchsan.checks.precision.arrivals import RoundedArrivals
+from torchsan.checks.precision.cancellation import Differences, Divergences
 from torchsan.checks.precision.constants import RefusedConstants
 from torchsan.checks.precision.float8 import SaturatingCasts
 from torchsan.checks.precision.floats import Floats
@@ -23,6 +24,7 @@ from torchsan.checks.precision.runs import Observer, Run
 from torchsan.checks.precision.shadow import Shadow
 from torchsan.checks.precision.sums import RunningSums, ScatteredSums
 from torchsan.checks.precision.wide_copies import WideCopies
+from torchsan.checks.precision.wrapped_data import WrappedData
 from torchsan.checks.precision.wraps import ComparedConstants, Wraps
 from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
@@ -36,6 +38,12 @@ ON_ACCELERATOR = (
 
 def install(monitor: Monitor) -> None:
     monitor.rules.around(_computes, _Watcher(monitor).around)
+    differences, wrapped = Differences(monitor), WrappedData(monitor)
+    Divergences(monitor)
+    if families.has("nonfinite"):
+        from torchsan.checks.precision.nan_causes import refine_by_operands
+
+        refine_by_operands(monitor, differences, wrapped)
 
 
 def _computes(info: OpInfo) -> bool:

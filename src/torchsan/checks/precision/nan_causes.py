@@ -14,8 +14,10 @@ from torchsan.checks.nonfinite.evidence import Evidence
 from torchsan.checks.nonfinite.traces import Damage, Source, foremost
 from torchsan.checks.nonfinite.tracker import SourceFound, Tracker
 from torchsan.checks.precision import dtypes, float_faults, lost
+from torchsan.checks.precision.cancellation import Differences
 from torchsan.checks.precision.lost import LostValue, NanCauses
 from torchsan.checks.precision.runs import Run
+from torchsan.checks.precision.wrapped_data import WrappedData
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
@@ -89,6 +91,23 @@ class TracedNanCauses(NanCauses):
         if causes.explain(source.evidence).code not in NEEDS_AN_EPS:
             return None
         return self._eps_by_function.get(_function_of(source.hop.site))
+
+
+def refine_by_operands(monitor: Monitor, differences: Differences, data: WrappedData) -> None:
+    """The op is to blame as before, and the finding says how its operand came to be so."""
+
+    def found(event: SourceFound) -> None:
+        source = event.source
+        cancelled, wrapped = differences.flow.among(event.bound), data.flow.among(event.bound)
+        if source.fault is not None or not (cancelled or wrapped):
+            return
+        fault = source.cause
+        if cancelled and fault.code == "outside-domain" and source.evidence[0].least < 0:
+            source.fault, source.origin = cancelled.refine(fault), cancelled.origin
+        elif wrapped and fault.code in ("outside-domain", "overflow"):
+            source.fault, source.origin = wrapped.refine(fault), wrapped.origin
+
+    monitor.events.subscribe(SourceFound, found)
 
 
 def _function_of(site: Site) -> object:

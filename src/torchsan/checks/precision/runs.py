@@ -124,7 +124,7 @@ class Run:
     def _outputs(self, bound: dict[str, Any], result: Any) -> list[Tensor]:
         written = self._written(bound)
         fresh = [new for new in tensors_in(result) if not any(new is old for old in written)]
-        return (fresh[:1] if self.info.has_scratch_results else fresh) + written
+        return fresh[: self.info.real_results] + written
 
 
 class Observer(Protocol):
