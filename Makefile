@@ -38,6 +38,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/per_op.py
 
 docs: .venv/.dev
 	$(BIN)/python scripts/write_codes_page.py

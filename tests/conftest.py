@@ -17,7 +17,35 @@ UNSHARED = ("pristine", "slow")
 """Under these markers, as for users, each guard sets its own kernel overrides."""
 
 
+def pytest_addoption(parser):
+    parser.addoption("--simulated", action="store_true", help="run on the simulated accelerator")
+
+
+def pytest_configure(config):
+    if config.getoption("--simulated"):
+        import simulated
+
+        simulated.install()
+
+
+@pytest.fixture(autouse=True)
+def _default_device(request):
+    """With `--simulated`, a test that names no device runs on that one."""
+    if not request.config.getoption("--simulated"):
+        yield
+        return
+    import simulated
+    import torch
+
+    simulated.reset()
+    names_one = "device" in request.fixturenames or request.node.get_closest_marker("simulated")
+    with contextlib.nullcontext() if names_one else torch.device(simulated.NAME):
+        yield
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not item.config.getoption("--simulated"):
+        pytest.skip("runs in the process that test_on_simulated.py starts")
     if item.get_closest_marker("gpu"):
         import torch
 

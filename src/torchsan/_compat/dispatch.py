@@ -128,6 +128,10 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def keyword_only(op: Any) -> set[str]:
+    return {each.name for each in schema(op).arguments if each.kwarg_only}
+
+
 def raw_call(op: Any) -> Callable[..., Any]:
     return op._op
 
@@ -214,6 +218,14 @@ def backend_keys() -> list[str]:
     return [torch._C._dispatch_key_for_device(device) for device in devices]
 
 
+def _call_python_kernel(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With a mode on the stack, PyTorch would look the kernel up by name, and find the override."""
+    if not mode_count():
+        return kernel(*args, **kwargs)
+    with torch.utils._python_dispatch._disable_current_modes():
+        return kernel(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None]]:
     """Gives `override(op, key, wrap)`, which sets the kernel to `wrap(original)`, until the end.
@@ -228,8 +240,11 @@ def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None
             original = torch.library.get_kernel(op, "CPU" if key == COMPOSITE else key)
         except RuntimeError:
             return  # This backend has no such kernel.
+        kernel = original.call_boxed
+        if ".py:" in repr(original) and not key.startswith((COMPOSITE, "Autograd")):
+            kernel = functools.partial(_call_python_kernel, kernel)
         with warnings.catch_warnings(action="ignore"):
-            library.impl(op, wrap(original.call_boxed), key, with_keyset=True)
+            library.impl(op, wrap(kernel), key, with_keyset=True)
 
     try:
         yield override

@@ -135,6 +135,11 @@ class OpInfo:
     adopts_storage: bool
     """It points its tensor at a storage that may be known already."""
 
+    @property
+    def is_builtin(self) -> bool:
+        """False for a custom op, which may have any effect."""
+        return self.op.namespace == "aten"
+
     def written_tensors(self, bound: dict[str, Any]) -> list[Tensor]:
         names = (n for n in self.written if n not in STATISTICS or bound.get("training", True))
         return [tensor for name in names for tensor in tensors_in(bound.get(name))]

@@ -55,7 +55,7 @@ class Monitor:
         slots = self.tags.declare("slot", travels=True)
         self.log = OpLog(session, thread, self.sites, self.batches, slots)
         self.reporter = reporter(session, thread, self.sites, self.batches)
-        self.origins = Origins(self.tags.declare("origin", travels=True), self.log.defers)
+        self.origins = Origins(self.tags.declare("origin", travels=True), self.log)
 
         self.mode: dispatch.BottomMode | None = None
         self.sees_ops = False
@@ -98,6 +98,9 @@ class Monitor:
         if self.thread.looking and self.mode is not None:
             self.thread.looking = False
             self.mode.switch(False)
+
+    def forked(self) -> None:
+        self.log.forget()
 
     def notice_ending(self, ending: BaseException | None) -> None:
         if isinstance(ending, Exception) and not self._has_crashed:

@@ -1,7 +1,6 @@
 """Where each value was made. The answer is kept on the tensor's storage, and dies with it."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -9,10 +8,13 @@ from torch import Tensor
 from torchsan._compat import dispatch
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import covers_storage, tensors_in
+from torchsan.core.oplog import OpLog, Slot
+from torchsan.core.ranges import INTEGERS
 from torchsan.core.sites import Site
 from torchsan.core.tags import Tag
 
 MOST_MAKERS = 8
+MOST_UNREAD = 8
 MOST_MEASURED = 1 << 16
 """The range of a larger piece of floats is not taken; indices are not made from those."""
 
@@ -25,6 +27,8 @@ class Origin(NamedTuple):
     high: float | None = None
     is_allocation: bool = False
     """The op only took memory, and wrote nothing to it."""
+    unread: tuple[Slot, ...] = ()
+    """On an accelerator: more parts of that range, which come with the next read of the log."""
 
 
 Makers = tuple[Origin, ...]
@@ -34,9 +38,9 @@ UNKNOWN: Makers = (Origin(Site(()), ""),)
 
 
 class Origins:
-    def __init__(self, tag: Tag[Makers], defers: Callable[[Tensor], bool]) -> None:
+    def __init__(self, tag: Tag[Makers], log: OpLog) -> None:
         self.tag = tag
-        self._defers = defers
+        self._log = log
 
     def makers(self, tensor: Tensor) -> Makers:
         return self.tag.get(tensor) or UNKNOWN
@@ -79,16 +83,27 @@ class Origins:
         for makers, tensor in pieces:
             if tensor is not None and tensor.numel() == 0:
                 continue
-            low, high = self._range(tensor)
-            for maker in makers:
-                if not maker.is_allocation:
-                    measured = maker._replace(low=low, high=high) if maker.low is None else maker
-                    mixed[maker[:2]] = _widened(mixed.pop(maker[:2], None), measured)
+            known = [_as_read(maker) for maker in makers if not maker.is_allocation]
+            span = self._span(tensor, len(pieces)) if not all(map(_is_measured, known)) else {}
+            for maker in known:
+                measured = maker if _is_measured(maker) else maker._replace(**span)
+                mixed[maker[:2]] = _widened(mixed.pop(maker[:2], None), measured)
         return tuple(mixed.values()) if 0 < len(mixed) <= MOST_MAKERS else UNKNOWN
 
-    def _range(self, tensor: Tensor | None) -> tuple[float | None, float | None]:
-        if tensor is None or self._defers(tensor) or dispatch.stored_values(tensor) is not tensor:
-            return None, None
+    def _span(self, tensor: Tensor | None, pieces: int) -> dict[str, Any]:
+        """The fields of an `Origin` that hold the tensor's range."""
+        if tensor is None or dispatch.stored_values(tensor) is not tensor:
+            return {}
+        if not self._log.defers(tensor):
+            return dict(zip(("low", "high"), self._range(tensor), strict=True))
+        # Each range costs a launch, so only integers get one.
+        if tensor.dtype not in INTEGERS or pieces > MOST_UNREAD:
+            return {}
+        slot = Slot()
+        self._log.ask(tensor, lambda low, high: vars(slot).update(low=low, high=high))
+        return {"unread": (slot,)}
+
+    def _range(self, tensor: Tensor) -> tuple[float | None, float | None]:
         if tensor.is_floating_point() and tensor.numel() > MOST_MEASURED:
             return None, None
         try:
@@ -98,16 +113,36 @@ class Origins:
         return (None, None) if math.isnan(low) else (low, high)
 
 
+def _is_measured(origin: Origin) -> bool:
+    return origin.low is not None or bool(origin.unread)
+
+
+def _as_read(origin: Origin, final: bool = False) -> Origin:
+    """With the parts of its range that have been read since. If `final`, no more will come."""
+    if not origin.unread:
+        return origin
+    if all(slot.low is not None for slot in origin.unread):
+        return _spanning(origin._replace(unread=()), [origin, *origin.unread])
+    return origin._replace(low=None, high=None, unread=()) if final else origin
+
+
+def _spanning(origin: Origin, parts: list[Origin | Slot]) -> Origin:
+    ends = [end for part in parts for end in (part.low, part.high) if end is not None]
+    return origin._replace(low=min(ends, default=None), high=max(ends, default=None))
+
+
 def _widened(earlier: Origin | None, later: Origin) -> Origin:
     if earlier is None:
         return later
-    if earlier.low is None or earlier.high is None or later.low is None or later.high is None:
-        return later._replace(low=None, high=None)
-    return later._replace(low=min(earlier.low, later.low), high=max(earlier.high, later.high))
+    unread = tuple(dict.fromkeys(earlier.unread + later.unread))
+    if not (_is_measured(earlier) and _is_measured(later)) or len(unread) > MOST_UNREAD:
+        return later._replace(low=None, high=None, unread=())
+    return _spanning(later._replace(unread=unread), [earlier, later])
 
 
 def choose(makers: Makers, value: float | None) -> Origin | None:
     """The maker of `value`: the latest known to have held it, else the only one that could have."""
+    makers = tuple(_as_read(maker, final=True) for maker in makers)
     possible = list(makers)
     if value is not None and len(makers) > 1:
         measured = [m for m in makers if m.low is not None and m.high is not None]

@@ -41,6 +41,13 @@ class Rule(ABC):
         """
         return None
 
+    def limits(self) -> tuple[int, int, int | None] | None:
+        """If that is all it asks: the least and the greatest element, and one more that is allowed.
+
+        An accelerator then needs fewer launches than for `broken` and `harmless`.
+        """
+        return None
+
     def cpu_raises(self) -> bool:
         """Whether the CPU kernel safely refuses this subject, so that it can be asked for its error."""
         return True

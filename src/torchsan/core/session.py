@@ -27,6 +27,7 @@ class Attached(Protocol):
 
     def look(self) -> None: ...
     def look_away(self) -> None: ...
+    def forked(self) -> None: ...
     def notice_ending(self, ending: BaseException | None) -> None: ...
     def finish(self, ending: BaseException | None) -> None: ...
 
@@ -165,6 +166,8 @@ class Session:
         self.checked.clear()
         self.unseen.clear()
         self.step = 0
+        if self.monitor is not None:
+            self.monitor.forked()
 
     def report(self) -> Report:
         overflow = [f"findings past the first {MOST_FINDINGS}"] * self.ledger.overflowed

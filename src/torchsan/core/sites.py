@@ -244,10 +244,13 @@ class Sites:
 
     def here(self) -> Site:
         """The site to blame for the running op: for a backward op, that of its forward."""
-        site = self.live()
-        if autograd.in_backward() and site.is_autograds_own:
-            return self._forward.of(autograd.running_node()) or site
-        return site
+        return self.in_backward()[0] if autograd.in_backward() else self.live(2)
+
+    def in_backward(self) -> tuple[Site, Any]:
+        """The site to blame for a backward op, and the node whose own op it is, if it is one."""
+        site = self.live(2)
+        node = autograd.running_node() if site.is_autograds_own else None
+        return self._forward.of(node) or site, node
 
     def of_node(self, node: Any) -> Site | None:
         """Where an autograd node was made, if its op was seen."""

@@ -11,17 +11,18 @@ from torch import Tensor
 
 from torchsan._compat import dispatch, profiler
 from torchsan._compat.ops import op_info
-from torchsan._compat.tensors import tensors_in
+from torchsan._compat.tensors import tensors_in, unexpanded
 from torchsan.core import origins, preconditions
 from torchsan.core.batches import rows_of
 from torchsan.core.events import PreconditionBroken, PreconditionChecked
+from torchsan.core.ignoring import EVERY_CODE
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.oplog import OpLog
 from torchsan.core.patches import Installer
 from torchsan.core.preconditions import Precondition, Rule
 from torchsan.core.rules import Call, Kernel
 from torchsan.core.sites import Site
-from torchsan.findings import Phase, SanitizerError
+from torchsan.findings import Phase, SanitizerError, catalogue
 
 CHECKED = "indexing op"
 REFUSING_ON_CPU = ("aten.embedding.default", "aten.nll_loss_forward.default")
@@ -111,9 +112,7 @@ def _enforce(monitor: Monitor, precondition: Precondition, call: Call) -> Call:
         if monitor.log.defers(rule.subject):
             if monitor.log.capturing(rule.subject):
                 break
-            if (harmless := rule.harmless()) is not None:
-                if not precondition.echo:
-                    _check_later(monitor, rule, call)
+            if (harmless := _deferred(monitor, precondition, rule, call)) is not None:
                 call = _replaced(call, rule.subject, harmless)
                 continue
         if not precondition.echo and not rule.holds():
@@ -130,22 +129,53 @@ def _refuse(monitor: Monitor, rule: Rule, call: Call) -> Call:
     return _replaced(call, rule.subject, harmless) if goes_on and harmless is not None else call
 
 
-def _check_later(monitor: Monitor, rule: Rule, call: Call) -> None:
-    blame = _Blame(monitor, rule.subject, call.op)
-    kept = dataclasses.replace(rule, subject=rule.subject.detach().clone())
-    shapes = _map_tensors(call, lambda t: kept.subject if t is rule.subject else _stand_in(t))
+def _deferred(
+    monitor: Monitor, precondition: Precondition, rule: Rule, call: Call
+) -> Tensor | None:
+    """Leave the rule's verdict to the next read, and give what the kernel can take until then."""
+    blame = None if precondition.echo else _Blame(monitor, rule.subject, call.op)
+    # An ignored fault is left to PyTorch, so the kernel must get the program's own values.
+    if blame is not None and blame.may_be_ignored(precondition):
+        return None
+    subject = rule.subject
+    values = unexpanded(subject)
+    low, high, exempt = rule.limits() or (0, 0, False)
+    if exempt is False:
+        if (harmless := rule.harmless()) is None:
+            return None
+        watched = None if blame is None else rule.broken()
+    else:
+        harmless, watched = values.clamp(low, high), values
+        if exempt is not None:
+            torch.where(values == exempt, values, harmless, out=harmless)
+            watched, low, high = None if blame is None else harmless != values, 0, 0
+        harmless = harmless if values is subject else harmless.expand_as(subject)
+    if blame is None or watched is None:
+        return harmless
+    copy = values.detach().clone()
+    copy = copy if values is subject else copy.expand_as(subject)
+    shapes = _map_tensors(call, lambda t: copy if t is subject else _stand_in(t))
+    kept = dataclasses.replace(rule, subject=copy)
 
-    def then(_: float, is_broken: float) -> None:
-        if is_broken:
+    def then(least: float, most: float) -> None:
+        if least < low or most > high:
             plain = _plain_error(shapes) if kept.cpu_raises() else None
             blame.report(kept, shapes, plain, raises=not monitor.settings.keep_going)
 
-    monitor.log.ask(rule.broken(), then)
+    monitor.log.ask(watched, then)
+    return harmless
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
     """Zeros of the same shape that take no memory."""
     return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+@functools.cache
+def _codes_of(module: str) -> frozenset[str]:
+    """Of the family that a precondition's module belongs to."""
+    family = module.split(".")[-2]
+    return frozenset(code.name for code in catalogue.codes().values() if code.family == family)
 
 
 class _Blame:
@@ -160,6 +190,11 @@ class _Blame:
         self._makers = monitor.origins.makers(subject)
         self._batch = monitor.batches.now()
         self._slot = monitor.log.slots.get(subject)
+
+    def may_be_ignored(self, precondition: Precondition) -> bool:
+        ignored = self._monitor.reporter.ignored | self._site.silenced
+        codes = _codes_of(precondition.rules.__module__)
+        return EVERY_CODE in ignored or not codes.isdisjoint(ignored)
 
     def report(self, rule: Rule, call: Call, plain: Exception | None, raises: bool) -> None:
         monitor, fault = self._monitor, rule.fault()

@@ -485,9 +485,8 @@ def test_the_graph_is_blamed_where_flags_are_read_later(monkeypatch):
     def program():
         graph = Data(x=torch.ones(4, 2), edge_index=ring(4, 1))  # culprit
         SAGEConv(2, 2)(graph.x, graph.edge_index)
-        return graph
 
     guard = torchsan.guard()
     with pytest.raises(torchsan.SanitizerError), guard:
-        _kept = program()
+        program()
     assert_is(guard.findings[0], RANGE, 4, 4, "start at 1")

@@ -43,6 +43,10 @@ class Indexing(threading.local):
         if not isinstance(rule, IndexRule) or (index := dense(rule.subject)) is None:
             return
         held = pyg_history.holder(index)
+        if self._monitor.log.defers(index):
+            # The verdict comes with the next read, and a graph made in the step may be gone by then.
+            graph = held[0]._parent() if held else next(pyg_history.recent_graphs(), None)
+            self._monitor.log.hold(graph)
         if held is not None:
             self._judge(call, rule, *held, index)
         elif index.dim() and index.is_cpu and not any(index.stride()[1:]):

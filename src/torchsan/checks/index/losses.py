@@ -41,6 +41,10 @@ class Labels(InRange):
     def used(self, values: Tensor) -> Tensor:
         return values * self.read(values)
 
+    def limits(self) -> tuple[int, int, int | None] | None:
+        is_simple = self.subject.dtype is torch.int64 and self.bound
+        return (self.least, self.bound - 1, self.ignored) if is_simple else None
+
     def valid(self) -> str:
         return f"{super().valid()}, or {self.ignored} to be ignored"
 

@@ -59,6 +59,11 @@ class InRange(EachElement, IndexRule):
     def harmless(self) -> Tensor | None:
         return super().harmless() if self.bound else None
 
+    def limits(self) -> tuple[int, int, int | None] | None:
+        reads_all = type(self).read is InRange.read and self.subject.dtype is torch.int64
+        is_simple = reads_all and self.bound and not self.on_host
+        return (self.least, self.bound - 1, None) if is_simple else None
+
     def cpu_raises(self) -> bool:
         return self.use.cpu_raises
 

@@ -39,6 +39,7 @@ class Compiled:
         low: float,
         high: float,
     ) -> None:
+        slot.low, slot.high = low, high
         if math.isfinite(low) and math.isfinite(high):
             return
         *_, at, is_scalar = result

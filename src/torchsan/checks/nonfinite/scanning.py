@@ -1,8 +1,11 @@
 """The op rule that looks for NaN and Inf in every result."""
 
 import cmath
+from typing import Any
 
-from torchsan._compat.ops import OpInfo
+from torch import Tensor
+
+from torchsan._compat.ops import CASTS, OpInfo
 from torchsan._compat.tensors import is_plain
 from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.tracker import Tracker
@@ -32,10 +35,16 @@ class Scanner:
         self._writes = writes
         monitor.rules.after(_may_write_any_value, self._scan)
         monitor.rules.after(SELECTS, self._scan_selection)
+        monitor.rules.after(_is_finite, self._record_finite)
+
+    def _record_finite(self, call: Call) -> None:
+        """The log needs it all the same: it may be an operand of a culprit."""
+        if call.values is not None and self._log.defers(call.values):
+            self._log.record(call, (call.values,))
 
     def _scan_selection(self, call: Call) -> None:
         """What was finite in the argument, when that was made, needs no second scan."""
-        if call.values is not None and is_plain(call.args[0]):
+        if call.values is not None and not self._log.defers(call.values) and is_plain(call.args[0]):
             tags = vars(call.args[0].untyped_storage())
             makers = tags.get(self._monitor.origins.tag.attribute, UNKNOWN)
             was_scanned = call.site is None or not (makers is UNKNOWN or makers[0].is_allocation)
@@ -45,12 +54,22 @@ class Scanner:
 
     def _scan(self, call: Call) -> None:
         # Nearly every op ends here, so this path is written out.
-        if call.results is not None and not (call.info.written and self._tracker.may_have_traces):
-            for values in call.results:
+        results, info = call.results, call.info
+        if results and self._log.defers(results[0]):
+            self._log.record(call, results)
+            if info.written and results[0].dtype in FLOATS:
+                self._writes.judge(results[0], None)
+            return
+        if info.name in CASTS and (source := self._source_in_flight(call)) is not None:
+            for output in call.outputs():
+                self._log.record_output(call, output, measured=source)
+            return
+        if results is not None and not (info.written and self._tracker.may_have_traces):
+            for values in results:
                 dtype = values.dtype
                 if dtype not in FLOATS:
                     continue
-                if dtype not in measuring.SUMMED or self._log.defers(values):
+                if dtype not in measuring.SUMMED:
                     break
                 total = values.sum().item()
                 if not cmath.isfinite(total):
@@ -63,6 +82,15 @@ class Scanner:
             if output.values.dtype in FLOATS and self._can_scan(call.info, output):
                 self._scan_output(call, output)
 
+    def _source_in_flight(self, call: Call) -> Tensor | None:
+        """The source of a copy to the host that has not arrived when the op returns."""
+        bound = call.bound
+        source: Any = bound.get("src", bound.get("self"))
+        if not (bound.get("non_blocking") and is_plain(source) and is_plain(call.result)):
+            return None
+        is_in_flight = call.result.is_cpu and not source.is_cpu
+        return source if is_in_flight and call.result.dtype in FLOATS else None
+
     def _can_scan(self, info: OpInfo, output: Output) -> bool:
         values = output.values
         if info.adopts_storage and self._monitor.origins.tag.get(values):
@@ -73,7 +101,7 @@ class Scanner:
     def _scan_output(self, call: Call, output: Output) -> None:
         monitor, values = self._monitor, output.values
         if self._log.defers(values) and not (call.info.is_arrival and values.is_cpu):
-            self._tracker.follow_later(call, output)
+            self._log.record_output(call, output)
         elif measuring.looks_finite(values):
             if output.in_place:
                 self._tracker.overwritten(values)
@@ -82,10 +110,12 @@ class Scanner:
             with monitor.checking():
                 self._tracker.follow_now(call, output)
         if output.in_place:
-            with monitor.checking():
-                self._writes.judge(output.tensor, call.before)
+            self._writes.judge(output.tensor, call.before)
+
+
+def _is_finite(info: OpInfo) -> bool:
+    return info.name in FINITE and not info.written
 
 
 def _may_write_any_value(info: OpInfo) -> bool:
-    is_finite = info.name in FINITE and not info.written
-    return not (info.is_idle or info.is_allocation or is_finite or info.name in SELECTS)
+    return not (info.is_idle or info.is_allocation or _is_finite(info) or info.name in SELECTS)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,15 +12,15 @@ from torch import Tensor, nn
 from torchsan._compat import dispatch
 from torchsan._compat.ops import SCRATCH_ARGUMENTS, OpInfo
 from torchsan._compat.tensors import covers_storage, tensors_in
-from torchsan.checks.nonfinite import measuring
+from torchsan.checks.nonfinite import measuring, other_causes
 from torchsan.checks.nonfinite.evidence import INF, NAN, NEG_INF, Evidence, Operand
 from torchsan.checks.nonfinite.propagation import Event, Input, trace_of
 from torchsan.checks.nonfinite.traces import Hop, Kind, Source, Trace, foremost
-from torchsan.core import batches, ranges
+from torchsan.core import batches, ranges, recompute
 from torchsan.core.batches import Batch
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
-from torchsan.core.oplog import Entry, Logged, Slot
+from torchsan.core.records import Entry, Logged, Slot
 from torchsan.core.rules import Call, Output
 from torchsan.core.sites import Site
 from torchsan.findings import Phase
@@ -28,6 +29,8 @@ from torchsan.findings.words import dtype_name
 LITERAL_SIZE = 16
 """A list of up to so many numbers with an Inf in it is taken for a constant, not for data."""
 MOST_MASKS = 4096
+MOST_RECOMPUTED = 3
+"""A line that makes a NaN in each step, which the program handles, is run again only so often."""
 
 _NUMBER_OPERANDS = frozenset(
     "self other s value fill_value exponent scalar min max alpha weight start end".split()  # noqa: SIM905
@@ -58,6 +61,8 @@ class Tracker:
         self._masks: dict[tuple[Site | None, str], tuple[list[object], Trace]] = {}
         self.in_python: Trace | None = None
         """The unintended value that the program last read, until the next update."""
+        self._recomputed: Counter[Site] = Counter()
+        monitor.log.on_nonfinite = self._follow_logged
         monitor.rules.after(["_linalg_slogdet"], self._note_slogdet)
 
     @property
@@ -90,12 +95,17 @@ class Tracker:
         self._log.ask(values, judge)
 
     def start(
-        self, values: Tensor, kind: Kind, explain: Callable[[str], Fault], phase: Phase = "input"
+        self,
+        values: Tensor,
+        kind: Kind,
+        explain: Callable[[str], Fault],
+        phase: Phase = "input",
+        site: Site | None = None,
     ) -> Trace:
-        """Start a trace here, for a NaN or Inf whose source was not seen."""
+        """Start a trace here or at `site`, for a NaN or Inf whose source was not seen."""
         monitor = self._monitor
         evidence = Evidence("detach", phase, (), measuring.measured("result", values))
-        hop = Hop("aten.detach.default", monitor.sites.here(), phase, evidence.produced)
+        hop = Hop("aten.detach.default", site or monitor.sites.here(), phase, evidence.produced)
         source = Source(hop, kind, monitor.session.step, evidence, explain(hop.holds))
         trace = _with_rows(Trace(source, (hop,)), values, monitor.batches.now())
         self._keep(values, trace)
@@ -146,10 +156,6 @@ class Tracker:
         numbers = [each for each in arguments if isinstance(each, float)]
         return [*numbers, *map(self.known, tensors_in(arguments))]
 
-    def follow_later(self, call: Call, output: Output) -> None:
-        """The same with no sync: the range is judged when the log is read."""
-        self._log.record(call, output, self._follow_logged)
-
     def _follow_logged(self, entry: Entry, low: float, high: float) -> None:
         slot = entry.result.slot
         assert slot is not None
@@ -168,13 +174,16 @@ class Tracker:
     ) -> Trace:
         """The trace of a result with this range. Elements are looked at where they are still there."""
         info, logged = entry.info, entry.result
-        result = Operand("result", dtype_name(logged.dtype), logged.shape, low, high)
+        result = Operand("result", dtype_name(logged.dtype), tuple(logged.shape), low, high)
         operands = list(_operands(entry))
         inputs, values = [_by_range(*each) for each in operands], None
         sources: list[Tensor | None] = []
+        is_certain: bool | None = True
         if running or not _passes_mask_on(result, inputs):
             values = self._log.recall(logged)
             sources = [self._recall(each, running) for _, each in operands]
+            if not running and _is_news(result, inputs):
+                values, sources, is_certain = self._regained(entry, operands, values, sources)
             inputs = list(map(self._measured, inputs, sources))
             if running and running[1].in_place:
                 inputs = self._with_unwritten_target(inputs, operands, running[1].values)
@@ -214,11 +223,41 @@ class Tracker:
             )
         )
         if trace.source.evidence is evidence:
+            if trace.source.kind == "produced" and not is_certain:
+                _doubt(trace.source, inputs, is_refuted=is_certain is not None)
             trace.source.batch = entry.batch
             if trace.source.kind == "produced":
                 bound = running[1].bound if running else None
                 self._monitor.events.notify(SourceFound(trace.source, info, bound))
         return trace if values is None else _with_rows(trace, values, entry.batch)
+
+    def _regained(
+        self,
+        entry: Entry,
+        operands: list[tuple[str, Any]],
+        values: Tensor | None,
+        sources: list[Tensor | None],
+    ) -> tuple[Tensor | None, list[Tensor | None], bool | None]:
+        """The result and the operands, with those that are gone computed again.
+
+        Last comes whether these are the operands that the op got, or None if that is not known.
+        """
+        pairs = list(zip((each for _, each in operands), sources, strict=True))
+        gone = [each for each, source in pairs if source is None and isinstance(each, Logged)]
+        if values is not None and not gone:
+            return values, sources, True
+        self._recomputed[entry.site] += 1
+        again = None
+        if self._recomputed[entry.site] <= MOST_RECOMPUTED:
+            try:
+                # The result is computed even where it was kept, to see that the operands give it.
+                again = recompute.recomputed([entry.result._replace(kept=None), *gone], self._slots)
+            except recompute.Differs:
+                return values, sources, False
+        if again is None:
+            return values, sources, None if gone else True
+        found = dict(zip(map(id, gone), again[1:], strict=True))
+        return again[0], [found.get(id(each), source) for each, source in pairs], True
 
     def _recall(self, argument: Any, running: tuple[Call, Output] | None) -> Tensor | None:
         """An operand as the op got it."""
@@ -238,7 +277,7 @@ class Tracker:
             operand,
             bool(operand.holds),
             by_range.trace,
-            isinstance(tensor, nn.Parameter),
+            by_range.is_parameter,
             made if made.is_allocation else None,
         )
 
@@ -287,8 +326,18 @@ def _by_range(name: str, argument: Any) -> Input:
         operand = Operand(name, type(argument).__name__, None, argument, argument, argument)
         return Input(operand, bool(operand.holds))
     slot = argument.slot or Slot()
-    operand = Operand(name, dtype_name(argument.dtype), argument.shape, slot.low, slot.high)
-    return Input(operand, slot.fact is not None, slot.fact)
+    operand = Operand(name, dtype_name(argument.dtype), tuple(argument.shape), slot.low, slot.high)
+    return Input(operand, slot.fact is not None, slot.fact, issubclass(argument.kind, nn.Parameter))
+
+
+def _doubt(source: Source, inputs: list[Input], is_refuted: bool) -> None:
+    """An op is not blamed for what a kernel that is no op may have written to its operand."""
+    operands = (each.operand for each in inputs if not each.is_parameter)
+    is_unknown = any(each.low is None and "float" in each.dtype for each in operands)
+    is_unknown &= source.hop.phase != "optimizer"  # It overwrites its weights and its state.
+    if is_refuted or is_unknown or source.cause.code == "nonfinite-result":
+        source.kind = "unseen"
+        source.fault = other_causes.may_have_been_there(source.hop.holds, source.evidence.op)
 
 
 def _passes_mask_on(result: Operand, inputs: list[Input]) -> bool:

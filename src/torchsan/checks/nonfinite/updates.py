@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, hooks
+from torchsan._compat.tensors import is_plain
 from torchsan.checks.nonfinite import measuring, other_causes
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN
@@ -19,6 +20,7 @@ from torchsan.checks.nonfinite.traces import Damage, Trace, Use, foremost
 from torchsan.checks.nonfinite.tracker import ScalarIsBad, Tracker
 from torchsan.core import events, optimizers
 from torchsan.core.monitor import Monitor
+from torchsan.core.rules import Call
 from torchsan.core.sites import Site
 
 HUGE = 1e15
@@ -84,6 +86,7 @@ class Updates:
         on(events.UpdateStarts, self._before_update)
         if monitor.settings.level == "full":
             on(events.UpdateEnded, self._after_update)
+        monitor.rules.before(["nan_to_num"], self._test)
         on(events.ScalerStepped, self._scaler_stepped)
         on(events.Ending, self._ending)
 
@@ -99,6 +102,21 @@ class Updates:
             event.skip()
 
     def _after_backward(self, event: events.BackwardEnded) -> None:
+        if self._losses.last_is_bad or self._monitor.log.waiting:
+            self._monitor.log.in_turn(self._judge_backward)
+
+    def _test(self, call: Call) -> None:
+        """On an accelerator the program may have fixed its gradients by the time of the read."""
+        log, tensor = self._monitor.log, call.args[0]
+
+        def judge(low: float, high: float) -> None:
+            if self._losses.last_is_bad and not math.isfinite(high - low):
+                self._losses.gave_bad_gradients = True
+
+        if log.waiting and is_plain(tensor):
+            log.ask(tensor, judge)
+
+    def _judge_backward(self) -> None:
         losses = self._losses
         if not losses.last_is_bad:
             return
@@ -250,20 +268,37 @@ class Updates:
 
     def _after_update(self, event: events.UpdateEnded) -> None:
         """A step whose ops were not seen, or that wrote through `.data`, may corrupt a weight."""
-        monitor, tracker = self._monitor, self._tracker
+        log = self._monitor.log
         stored = map(dispatch.stored_values, optimizers.parameters(event.optimizer))
         weights = [weight for weight in stored if weight is not None]
-        if not weights or monitor.log.defers(weights[0]):
-            return  # On an accelerator it shows in the next loss, with no further sync.
-        if all(map(measuring.looks_finite, weights)):
+        if not weights or log.capturing(weights[0]):
             return
+        if not log.defers(weights[0]):
+            if not all(map(measuring.looks_finite, weights)):
+                self._find_corrupted(weights, self._monitor.sites.live())
+            return
+        site = self._monitor.sites.live()
+        updated = [each for each in weights if each.grad is not None]
+
+        def judge(low: float, high: float) -> None:
+            if math.isnan(high):
+                self._find_corrupted(updated, site)
+
+        for norm in measuring.partial_norms(updated) if updated else ():
+            log.ask(norm, judge)
+
+    def _find_corrupted(self, weights: list[Tensor], site: Site) -> None:
+        tracker = self._tracker
         for weight in weights:
             if NAN in measuring.measured("", weight).holds:
                 trace = tracker.of(weight)
-                if trace is None and weight.grad is not None:
-                    trace = tracker.start(weight, "produced", other_causes.in_step, "optimizer")
+                # On an accelerator the gradient may have been cleared by now.
+                if trace is None and (weight.grad is not None or self._monitor.log.defers(weight)):
+                    trace = tracker.start(
+                        weight, "produced", other_causes.in_step, "optimizer", site
+                    )
                 if trace is not None and trace.source.kind == "produced":
-                    self._verdicts.report(Damage(trace, "a parameter", monitor.sites.live()))
+                    self._verdicts.report(Damage(trace, "a parameter", site))
 
     def _scaler_stepped(self, event: events.ScalerStepped) -> None:
         monitor = self._monitor

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
+from torchsan._compat import dispatch, hooks
 from torchsan._compat.ops import OpInfo
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN, NEG_INF
@@ -59,9 +59,16 @@ class Writes:
         """An op has written values that may be non-finite. `before` is what was there."""
         tensor = self._behind(written)
         is_weight = _is_weight(tensor)
-        modules = self._monitor.sites.live().modules
-        is_buffer = any(tensor is each for m in modules[:1] for each in m.buffers(recurse=False))
+        is_buffer = not (is_weight or tensor.requires_grad) and self._is_buffer(tensor)
+        if is_weight or is_buffer:
+            with self._monitor.checking():
+                self._judge_state(tensor, before, is_weight)
 
+    def _is_buffer(self, tensor: Tensor) -> bool:
+        modules = self._monitor.sites.live().modules[:1]
+        return any(tensor is each for m in modules for each in hooks.buffer_table(m).values())
+
+    def _judge_state(self, tensor: Tensor, before: Tensor | None, is_weight: bool) -> None:
         def judge(trace: Trace, site: Site) -> None:
             hop = trace.source.hop
             if not (trace.is_unintended and (trace.computed or hop.phase == "optimizer")):
@@ -74,7 +81,7 @@ class Writes:
                     if before is not None:
                         tensor.copy_(before)
                     raise
-            elif is_buffer and trace.holds == NAN:
+            elif not is_weight and trace.holds == NAN:
                 self._verdicts.hold(Damage(trace, "a buffer of the model", site))
                 # It outlives this batch, so a program that skips the batch has not handled it.
                 if slot := self._monitor.log.slots.get(tensor):
@@ -82,8 +89,7 @@ class Writes:
                         source=dataclasses.replace(trace.source, tested=False)
                     )
 
-        if is_weight or is_buffer:
-            self._tracker.if_traced(tensor, judge)
+        self._tracker.if_traced(tensor, judge)
 
     def _behind(self, tensor: Tensor) -> Tensor:
         """In an optimizer's step, the parameter `p` for `p.data`; else `tensor` itself."""

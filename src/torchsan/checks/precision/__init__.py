@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from torchsan import families
-from torchsan._compat import dispatch, ops
+from torchsan._compat import devices, dispatch, ops
 from torchsan._compat.ops import OpInfo
+from torchsan.checks.precision import dtypes
 from torchsan.checks.precision.arrivals import RoundedArrivals
 from torchsan.checks.precision.cancellation import Differences, Divergences
 from torchsan.checks.precision.constants import RefusedConstants
@@ -19,6 +20,7 @@ from torchsan.checks.precision.floats import Floats
 from torchsan.checks.precision.gradients import VanishingGradients
 from torchsan.checks.precision.held import HeldLosses
 from torchsan.checks.precision.lost import NanCauses
+from torchsan.checks.precision.on_device import DeviceLooks
 from torchsan.checks.precision.rounded import RoundedIntegers
 from torchsan.checks.precision.runs import Observer, Run
 from torchsan.checks.precision.shadow import Shadow
@@ -31,9 +33,12 @@ from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Kernel
 
 ON_ACCELERATOR = (
-    "integer wrap-around, lossy casts, lost updates and hidden overflows on the accelerator "
+    "lost updates on the accelerator, and floats that are lost after the first step "
     "(--shadow looks for them, with a sync for each op)"
 )
+NO_FLOAT64 = "integer wrap-around, lossy casts and running sums on a device that has no float64"
+_NEED_EVERY_CALL = (RunningSums, VanishingGradients)
+_NEED_FLOAT64 = (RoundedIntegers, RoundedArrivals, Wraps, ComparedConstants, RunningSums)
 
 
 def install(monitor: Monitor) -> None:
@@ -69,6 +74,7 @@ class _Watcher:
         self._may_sync = settings.fix or settings.shadow
         self._copies = copies = WideCopies(monitor.tags.declare("wide_copy"))
         self._nan_causes = nan_causes = _nan_causes(monitor)
+        self._looks = DeviceLooks(monitor)
         held = HeldLosses(monitor)
         self._arrivals = RoundedArrivals(monitor, held)
         # The shadow goes first: it judges an op's own result, not a repaired one.
@@ -88,11 +94,13 @@ class _Watcher:
         monitor.events.subscribe(Ending, lambda event: copies.close())
 
     def around(self, info: OpInfo, kernel: Kernel) -> Kernel:
-        copies, float32 = self._copies.alive, torch.float32
+        copies, looks, float32 = self._copies.alive, self._looks, torch.float32
         always = info.name in ops.CASTS or self._monitor.settings.shadow
         matters = {"add": _may_count, "sub": self._arrivals.has_arrived}.get(info.name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
+            if looks.is_on:
+                looks.stop()
             # Nearly every op of a float32 program ends here.
             if (
                 args
@@ -100,9 +108,22 @@ class _Watcher:
                 and not (copies or always or (matters and matters(args[0])))
             ):
                 return kernel(*args, **kwargs)
+            if args and not copies and self._is_past_looking(info, args, kwargs):
+                return kernel(*args, **kwargs)
             return self._observe(Run(info, args, kwargs), kernel, args, kwargs)
 
         return watched
+
+    def _is_past_looking(self, info: OpInfo, args: Any, kwargs: Any) -> bool:
+        """On an accelerator, arithmetic in floats is left to the op log once each line has run."""
+        first = args[0]
+        if getattr(first, "dtype", None) not in dtypes.FLOATS or self._may_sync:
+            return False
+        if info.name in ops.CASTS:
+            other = args[1].dtype if info.written and len(args) > 1 else kwargs.get("dtype")
+            if other is not None and other not in dtypes.FLOATS:
+                return False
+        return self._monitor.log.defers(first) and not self._looks.is_opening
 
     def _observe(self, run: Run, kernel: Kernel, args: Any, kwargs: Any) -> Any:
         monitor = self._monitor
@@ -126,15 +147,16 @@ class _Watcher:
         monitor, copies = self._monitor, self._copies
         if monitor.thread.in_check or (run.info.is_pointwise and not run.operands):
             return []
+        device = self._device_of(run)
+        if device is not None and self._must_not_read(run, device):
+            return []
         if copies.alive and (copied := [each for each in run.operands if copies.on(each)]):
             with monitor.checking():
                 run.carried = {id(t): found for t in copied if (found := copies.carried_by(t))}
         observers = [observer for observer in self._observers if observer.wants(run)]
+        if observers and device is not None:
+            observers = self._for_device(run, device, observers)
         if not observers:
-            return []
-        if not self._may_sync and any(map(monitor.log.defers, run.operands)):
-            monitor.session.cannot_see(ON_ACCELERATOR)
-            self._nan_causes.note_constants(run)
             return []
         if not all(map(self._can_read, run.operands)):
             return []
@@ -143,10 +165,28 @@ class _Watcher:
                 run.keep_operands()
         return observers
 
+    def _device_of(self, run: Run) -> torch.device | None:
+        """The accelerator that the op reads from or writes to."""
+        deferred = (each.device for each in run.operands if self._monitor.log.defers(each))
+        asked = run.bound.get("device")
+        return next(deferred, asked if asked is not None and asked.type != "cpu" else None)
+
+    def _must_not_read(self, run: Run, device: torch.device) -> bool:
+        target = run.bound.get("device") or (run.written and run.written[0].device)
+        is_in_flight = run.bound.get("non_blocking") and target and target.type != device.type
+        return bool(is_in_flight) or device.type == "meta" or self._monitor.log.captures(device)
+
+    def _for_device(self, run: Run, device: torch.device, wanted: list[Observer]) -> list[Observer]:
+        session = self._monitor.session
+        if not devices.has_float64(device):
+            session.cannot_see(NO_FLOAT64)
+            wanted = [each for each in wanted if not isinstance(each, _NEED_FLOAT64)]
+        if self._may_sync or self._monitor.log.may_sync:
+            return wanted
+        session.cannot_see(ON_ACCELERATOR)
+        self._nan_causes.note_constants(run)
+        wanted = [each for each in wanted if not isinstance(each, _NEED_EVERY_CALL)]
+        return wanted if wanted and self._looks.starts(run) else []
+
     def _can_read(self, tensor: torch.Tensor) -> bool:
-        flags = self._monitor.log
-        return (
-            tensor.layout is torch.strided
-            and dispatch.stored_values(tensor) is tensor
-            and (not flags.defers(tensor) or (self._may_sync and not flags.capturing(tensor)))
-        )
+        return tensor.layout is torch.strided and dispatch.stored_values(tensor) is tensor

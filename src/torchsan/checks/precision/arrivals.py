@@ -74,7 +74,7 @@ class RoundedArrivals:
             self._hold(maker, tensor, rounded, f"the rounded values reach {event.words}", NOT_IDS)
 
     def _is_plain(self, tensor: Tensor) -> bool:
-        return dispatch.stored_values(tensor) is tensor and not self._monitor.log.defers(tensor)
+        return dispatch.stored_values(tensor) is tensor
 
     def _hold(
         self, maker: Origin, values: Tensor, rounded: Tensor, damage: str, unless: str | None = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchsan._compat import autograd
+from torchsan._compat import autograd, devices
 from torchsan.checks.precision import dtypes, lost, rounding
 from torchsan.checks.precision.rounding import ModuleError
 from torchsan.checks.precision.runs import Run, first, largest
@@ -92,7 +92,7 @@ class Shadow:
             return
         dtype = actual.dtype
         wide = torch.float64 if dtype is torch.float32 else torch.float32
-        if wide is torch.float64 and actual.is_mps:
+        if wide is torch.float64 and not devices.has_float64(actual.device):
             return
         outputs = run.again(dtypes.FLOATS, wide)
         if not outputs or outputs[0].shape != actual.shape or not actual.numel():
