@@ -5,6 +5,7 @@ import linecache
 import os
 import random
 import re
+import shlex
 import subprocess
 import sys
 import textwrap
@@ -81,6 +82,17 @@ def sampled(cases, count):
         pytest.param(*case, marks=() if number in quick else pytest.mark.slow)
         for number, case in enumerate(cases)
     ]
+
+
+def settings_from(options):
+    """The keywords of `guard` for a code's `options`."""
+    words = shlex.split(options)
+    values = [*words[1:], "--"]
+    return {
+        word[2:].replace("-", "_"): True if value.startswith("--") else value
+        for word, value in zip(words, values, strict=False)
+        if word.startswith("--")
+    }
 
 
 def error_of(program, **settings):

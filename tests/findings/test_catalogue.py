@@ -3,11 +3,10 @@
 import ast
 import re
 import runpy
-import shlex
 
 import pytest
 import torch
-from support import ROOT, cli
+from support import ROOT, cli, settings_from
 
 import torchsan
 from torchsan.findings import catalogue
@@ -15,16 +14,6 @@ from torchsan.findings import catalogue
 pytestmark = pytest.mark.filterwarnings("ignore")
 CODES = catalogue.codes()
 DOCUMENTED = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reports.md").read_text()))
-
-
-def settings_from(options):
-    words = shlex.split(options)
-    values = [*words[1:], "--"]
-    return {
-        word[2:].replace("-", "_"): True if value.startswith("--") else value
-        for word, value in zip(words, values, strict=False)
-        if word.startswith("--")
-    }
 
 
 def findings_for(entry, text, folder):

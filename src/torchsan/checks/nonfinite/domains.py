@@ -11,7 +11,7 @@ from torchsan.findings.words import number
 
 _NOT_POSITIVE = (
     "if it is data, fix or drop those samples; if the model computes it, make it positive with "
-    "`F.softplus(x)` or `x.exp()`. A clamp would only hide this: the value is too far off for rounding"
+    "`F.softplus(x)` or `x.exp()`; for a variance or a distance, subtract before you square"
 )
 
 
