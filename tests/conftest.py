@@ -5,7 +5,7 @@ import os
 import sys
 
 import pytest
-from jobs import job, launch  # noqa: F401 (fixtures)
+from jobs import job, launch, ranks  # noqa: F401 (fixtures)
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("DGLBACKEND", "pytorch")

@@ -1,7 +1,8 @@
-"""Fixtures that run `programs/train.py` as a job of several ranks."""
+"""Fixtures that run `programs/train.py`, or a few lines, as a job of several ranks."""
 
 import json
 import shutil
+import textwrap
 from pathlib import Path
 
 import psutil
@@ -20,6 +21,13 @@ class Job:
         # With no opening at level full, `watch` has to replay.
         settings = '[tool.torchsan]\nopening-ops = 0\nreport = ["report.json", "report.md"]\n'
         (folder / "pyproject.toml").write_text(settings)
+
+    def write(self, source, **settings):
+        """Put `program.py` beside `launch.py`, which runs it."""
+        shutil.copy(PROGRAMS / "launch.py", self.folder)
+        (self.folder / "program.py").write_text(source)
+        with (self.folder / "pyproject.toml").open("a") as file:
+            file.writelines(f"{name} = {value}\n" for name, value in settings.items())
 
     def ranks(self):
         return [json.loads(file.read_text()) for file in sorted(self.folder.glob("rank*.json"))]
@@ -48,3 +56,28 @@ def launch(job):
         return Outcome(done.returncode, done.stdout, done.stderr, job.report())
 
     return launch
+
+
+PRELUDE = """\
+import os, signal, time
+import torch, torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, DistributedSampler
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+"""
+
+
+@pytest.fixture
+def ranks(job, launch):
+    """Run source text, after `PRELUDE`, as each rank of a job. No rank may be left over."""
+
+    def ranks(source, count=2, options="", prelude=PRELUDE, **settings):
+        job.write(prelude + textwrap.dedent(source), **settings)
+        outcome = launch(f"torchsan run {options} launch.py program.py {count}")
+        assert job.left_running() == []
+        return outcome
+
+    return ranks

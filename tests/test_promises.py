@@ -22,6 +22,9 @@ CODES = {
         autograd-refusal graph-freed loss-term-without-effect loss-without-graph
         saved-tensor-overwritten weights-cut-off
     """,
+    "distributed": """
+        collective-mismatch deadlock long-wait rank-ended
+    """,
     "graph": """
         batch-count-mismatch edge-crosses-graphs edge-id-overflow edge-out-of-range
         feature-count-mismatch isolated-nodes-dropped malformed-edges wrong-batch-shift
@@ -112,6 +115,7 @@ def test_settings():
         "pdb": True,
         "rescue": "folder",
         "opening-ops": 0,
+        "hang-timeout": 30,
         "strict": True,
     }
     loaded = dataclasses.astuple(Settings().updated(stored))

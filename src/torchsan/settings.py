@@ -34,6 +34,7 @@ class Settings:
     pdb: bool = False
     rescue: str | None = None
     opening_ops: int = 50_000
+    hang_timeout: float = 60
     strict: bool = False
 
     def updated(self, changes: Mapping[str, Any]) -> Settings:
@@ -58,6 +59,8 @@ def _checked(name: str, value: Any) -> Any:
             require(isinstance(value, bool), "true or false")
         case "full-from" | "opening-ops":
             require(type(value) is int and value >= 0, "a whole number from 0 up")
+        case "hang-timeout":
+            require(type(value) in (int, float) and value > 0, "a number of seconds above 0")
         case "repro" | "rescue":
             require(isinstance(value, str) and value != "", "the name of a folder")
         case "report" | "ignore":

@@ -13,6 +13,8 @@ from torchsan.findings import catalogue
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CODES = catalogue.codes()
+ALONE = {name: entry for name, entry in CODES.items() if entry.ranks == 1}
+"""The distributed family's tests run the others."""
 DOCUMENTED = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reports.md").read_text()))
 
 
@@ -36,7 +38,7 @@ def findings_for(entry, text, folder):
     return {f.code: (f.severity, f.location and f.location.line) for f in run.findings}
 
 
-@pytest.mark.parametrize("name", CODES)
+@pytest.mark.parametrize("name", ALONE)
 def test_the_examples_do_what_the_entry_says(name, tmp_path):
     entry = CODES[name]
     assert name in findings_for(entry, entry.faulty, tmp_path)
@@ -66,7 +68,7 @@ def disguised(text):
     return "".join(f"{line}  # {MISLEADING}\n" for line in lines) + f"print({MISLEADING!r})\n"
 
 
-@pytest.mark.parametrize("name", [name for name, entry in CODES.items() if not entry.log])
+@pytest.mark.parametrize("name", [name for name, entry in ALONE.items() if not entry.log])
 def test_other_names_and_misleading_words_change_nothing(name, tmp_path):
     entry = CODES[name]
     for text in (entry.faulty, entry.fixed):

@@ -40,6 +40,8 @@ def page(entry: catalogue.Code) -> str:
         return textwrap.indent(text.strip("\n"), "    ")
 
     command = "torchsan explain" if entry.log else f"torchsan run {entry.options}".strip()
+    if entry.ranks > 1:
+        command += f" torchrun --nproc-per-node {entry.ranks}"
     comment = f"# torchsan: ignore[{entry.name}]"
     silence = f"To silence it: `--ignore {entry.name}`, or `{comment}` on the line."
     parts = [

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 from torchsan.core.ledger import MOST_FINDINGS, Ledger, explained_error, sanitizer_errors
+from torchsan.core.peer_failures import EXIT_ON_FINDING
 from torchsan.core.spool import Spool
 from torchsan.findings import Finding, Report, SanitizerError
 from torchsan.render import terminal
@@ -77,6 +79,8 @@ class Session:
         self.outer: Session | None = None
         self.on_first_error: Callable[[Finding], Finding] | None = None
         """Adds to the first error that stands, in the root process, before it is shown."""
+        self.on_abort: Callable[[], object] = self.show
+        """Writes the report of a root process that `abort` ends."""
         self._thread_id = threading.get_ident()
         self._had_bug = False
 
@@ -143,6 +147,28 @@ class Session:
         findings = self.ledger.findings
         errors = [finding for finding in findings if finding.severity == "error"]
         return errors or [f for f in findings if f.severity == "warning" and self.settings.strict]
+
+    def abort(self) -> NoReturn:
+        """From another thread: end a process that has an error and can never go on."""
+        import multiprocessing
+
+        try:
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                sys.stdout.flush()
+            for child in multiprocessing.active_children():
+                if child.daemon:  # As Python does at its exit.
+                    child.terminate()
+            if self.is_child:
+                self._hand_in()
+                self.spool.sign_off()
+            else:
+                self.on_abort()
+                self.spool.remove()
+                if self.outer is not None:
+                    self.outer._take_over(self, None)
+                    self.outer.abort()
+        finally:
+            os._exit(EXIT_ON_FINDING)
 
     def _late_error(self, ending: BaseException | None) -> SanitizerError | None:
         # A warning does not explain an exception of the program's.

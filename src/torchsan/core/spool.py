@@ -33,7 +33,7 @@ class Spool:
         self._name = f"{os.getpid()}.{os.getppid()}.{os.urandom(8).hex()}"
 
     def hand_in(self, report: Report) -> None:
-        files.write_text(self._file(f"{self._name}.json"), report.to_json())
+        files.write_text(self.file(f"{self._name}.json"), report.to_json())
 
     def sign_off(self) -> None:
         """Say that the report is final: the program can no longer catch its errors."""
@@ -72,7 +72,8 @@ class Spool:
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _file(self, name: str) -> Path:
+    def file(self, name: str) -> Path:
+        """The path for a file that lasts as long as the run."""
         if owner := _OWNER.match(self.folder.name):
             import psutil
 
@@ -83,7 +84,7 @@ class Spool:
 
     def _mark(self, name: str) -> None:
         with contextlib.suppress(OSError):  # A full disk must not take the program down.
-            self._file(name).touch()
+            self.file(name).touch()
 
 
 def _left_to(parent: Report | None, report: Report) -> Report:

@@ -22,6 +22,8 @@ class Code:
     options: str = ""
     """The options of `torchsan run` that `faulty` needs."""
     log: bool = False
+    ranks: int = 1
+    """How many processes run each of the two programs, as under `torchrun`."""
 
 
 def codes() -> Mapping[str, Code]:

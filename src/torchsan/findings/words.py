@@ -1,5 +1,10 @@
 """Numbers and names as messages spell them."""
 
+import itertools
+from collections.abc import Iterable
+
+MOST_RUNS = 3
+
 
 def number(value: float | complex) -> str:
     return str(value) if isinstance(value, int) else f"{value:.6g}"
@@ -20,3 +25,14 @@ def size(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:,.1f} TiB"
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    """`rank 3` or `ranks 0-2, 5`, and never more than a short phrase."""
+    numbers = sorted(set(ranks))
+    by_offset = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in by_offset]
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    rest = sum(map(len, runs[MOST_RUNS:]))
+    listed = ", ".join(parts[:MOST_RUNS]) + (f" and {rest:,} more" if rest else "")
+    return f"rank{'s' * (len(numbers) != 1)} {listed}"

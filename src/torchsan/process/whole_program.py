@@ -82,6 +82,7 @@ class WholeProgram:
         keep = self.session.undo.enter_context
         keep(patches.patched(os, "_exit", self._exit_at_once))
         if parent_spool is None:
+            self.session.on_abort = self._aborted
             keep(new_processes.passed_to_children(self.session))
             sigterm = termination.Termination(self._terminated, self._stuck_at_sigterm)
             keep(sigterm.installed())
@@ -201,6 +202,12 @@ class WholeProgram:
 
     def _stuck_at_sigterm(self) -> None:
         self.status, self._pid = -signal.SIGTERM, 0
+        self._report_now()
+
+    def _aborted(self) -> None:
+        self._pid = 0
+        self._children.finish(crashed=True)
+        self._children.show(self.session.ledger.unshown(notes=False))
         self._report_now()
 
     def _exit_at_once(self, leave: Callable[[int], NoReturn]) -> Callable[[int], NoReturn]:

@@ -1,4 +1,4 @@
-"""Makes the ranks of a job stop together, with one finding from the rank where the fault began."""
+"""Ranks that hang, drift apart or read the same data; and one verdict for all ranks on a NaN."""
 
 import torch
 
@@ -8,8 +8,14 @@ from torchsan.core.monitor import Monitor
 
 
 def install(monitor: Monitor) -> None:
-    if torch.distributed.is_available() and families.has("nonfinite"):
-        needs.require(needs.RANKS)
+    if not torch.distributed.is_available():
+        return
+    needs.require(needs.RANKS)
+    from torchsan.checks.distributed import membership, teams
+
+    monitor.share(teams.follow_wrappers)
+    membership.install(monitor)
+    if families.has("nonfinite"):
         from torchsan.checks.distributed.consensus import Consensus
 
         Consensus(monitor).install()

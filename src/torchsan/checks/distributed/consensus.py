@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from torchsan.checks.distributed import collectives, teams
-from torchsan.checks.distributed.job import Job, follow_groups, this_job
+from torchsan.checks.distributed.job import Job, this_job
 from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.damage import UNTRACED, Verdicts
 from torchsan.checks.nonfinite.traces import Damage, Trace, foremost
@@ -54,8 +54,6 @@ class Consensus:
 
     def install(self) -> None:
         monitor, on = self._monitor, self._monitor.events.subscribe
-        monitor.share(follow_groups)
-        monitor.share(teams.follow_wrappers)
         on(UpdateStarts, self._before_update, first=True)
         on(UpdateJudged, lambda event: self._forget_update())
         on(

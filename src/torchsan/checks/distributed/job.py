@@ -7,8 +7,7 @@ a wait can be given up.
 import contextlib
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,8 +15,6 @@ import torch
 import torch.distributed as dist
 
 from torchsan._compat import distributed
-from torchsan.core.patches import patched
-from torchsan.core.session import current
 from torchsan.core.spool import Rank
 from torchsan.findings import Finding, Report
 
@@ -87,18 +84,3 @@ def this_job() -> Job | None:
     job = next(reversed(list(_jobs.values())), None)
     # A forked DataLoader worker must not speak on its parent's connections.
     return job if job is not None and job.rank.pid == os.getpid() else None
-
-
-def follow_groups(undo: ExitStack) -> None:
-    undo.enter_context(patched(*distributed.default_group_change(), _signing_in))
-
-
-def _signing_in(change: Callable[[Any], None]) -> Callable[[Any], None]:
-    def noticed(group: Any) -> None:
-        change(group)
-        if group is not None and (session := current()):
-            with session.contained():
-                if job := this_job():
-                    session.spool.sign_in(job.rank)
-
-    return noticed
