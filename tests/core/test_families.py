@@ -59,6 +59,15 @@ def test_a_family_from_outside_the_package(monkeypatch):
 
 
 ALONE = {
+    "distributed": (
+        "collective-mismatch",
+        "import torch.distributed as dist\n"
+        "def rank(number):\n"
+        "    dist.init_process_group('gloo', store=dist.FileStore('store'), rank=number, world_size=2)\n"
+        "    dist.broadcast(torch.ones(1), number)\n"
+        "import os; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\n"
+        "torch.multiprocessing.start_processes(rank, nprocs=2, start_method='fork')",
+    ),
     "index": ("index-out-of-range", "torch.ones(2)[torch.tensor([2])]"),
     "nonfinite": ("division-by-zero", "print(torch.zeros(2) / 0)"),
     "kernel": ("missing-kernel", "torch.ones(2).long().mean()"),

@@ -59,6 +59,10 @@ def wrap(model, wrapper):
 
         fully_shard(model.table)
         fully_shard(model)
+    if wrapper == "fsdp1":
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        return FullyShardedDataParallel(model, device_id=torch.device("cpu"))
     return model
 
 
@@ -97,7 +101,7 @@ def train(rank, options):
     torch.manual_seed(0)
     plain = Model()
     model = wrap(plain, options.wrapper)
-    shards = list(plain.parameters())
+    shards = list(model.parameters())
     optimizer = torch.optim.Adam(shards, lr=0.01)
     # It starts so high that the first step overflows.
     scaler = torch.amp.GradScaler("cpu", 2.0**127, 2.0, 2.0**-40, enabled=options.quirk == "scaler")

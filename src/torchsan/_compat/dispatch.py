@@ -200,8 +200,8 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def norms(tensors: list[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors))
+def norms(tensors: list[Tensor], dtype: torch.dtype | None = None) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, 2, dtype))
 
 
 def clone_all(tensors: list[Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -44,7 +45,7 @@ def has_comm_hook(model: DistributedDataParallel) -> bool:
     return bool(model._comm_hooks)
 
 
-def reduced_parameters(model: DistributedDataParallel) -> list[torch.nn.Parameter]:
+def reduced_parameters(model: DistributedDataParallel) -> list[torch.Tensor]:
     """The parameters whose gradients DDP reduces, in the order by which its errors number them."""
     return list(
         dict.fromkeys(
@@ -157,3 +158,16 @@ def exit_codes(error: BaseException | None) -> dict[int, int | None]:
     frames = traceback.walk_tb(error.__traceback__ if error else None)
     joins = (frame for frame, _ in frames if frame.f_code is ProcessContext.join.__code__)
     return {each.pid: each.exitcode for frame in joins for each in frame.f_locals["self"].processes}
+
+
+def fsdp1() -> Any:
+    return sys.modules["torch.distributed.fsdp"].FullyShardedDataParallel
+
+
+def ranks_of(wrapper: Any) -> list[int]:
+    """Of DDP or FSDP1. A hybrid FSDP1 shards in one group and replicates in another."""
+    ranks = dist.get_process_group_ranks(wrapper.process_group)
+    if (across := vars(wrapper).get("_inter_node_pg")) is None:
+        return ranks
+    offsets = [rank - dist.get_rank() for rank in dist.get_process_group_ranks(across)]
+    return sorted({rank + offset for rank in ranks for offset in offsets})

@@ -36,6 +36,15 @@ def test_a_fault_on_one_rank_gives_one_finding(launch, job, level, wrapper, rank
     assert_stopped_at(fault, outcome, job, ranks)
 
 
+@pytest.mark.parametrize(
+    ("fault", "level"), sampled(product(["forward", "backward"], ["watch", "full"]), 1)
+)
+def test_the_ranks_of_fsdp1_share_their_verdict(launch, job, fault, level):
+    outcome = launch(f"torchsan run --level {level} train.py --wrapper fsdp1 --fault {fault}")
+    assert_stopped_at(fault, outcome, job, 2)
+    assert [rank["reductions"][:BAD_STEP] for rank in job.ranks()] == [[5] * BAD_STEP] * 2
+
+
 @wrappers
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_a_healthy_job_ends_with_the_same_weights(launch, job, wrapper, ranks):

@@ -15,6 +15,7 @@ from typing import Any
 import torch.distributed as dist
 
 PATIENCE_SECONDS = 30
+CUT_OFF = "the checks across ranks (torchsan lost its connection to the job's store)"
 
 
 class ChannelError(Exception):
@@ -41,11 +42,11 @@ class Channel:
         with self._store() as store:
             store.set(self._name + key, _encode(value))
 
-    def post_last(self, key: str, value: Any) -> None:
-        """One write on an open connection, which cannot fail even if rank 0 is ending too."""
+    def post_quietly(self, key: str, value: Any) -> None:
+        """One write on an open connection, which does not fail even if rank 0 is ending now."""
         with contextlib.suppress(RuntimeError, OSError):
-            if self._programs is not None and not self._has_closed():
-                self._programs.set(self._name + key, _encode(value))
+            if (programs := self._programs) is not None and self._is_open():
+                (self._own or programs).set(self._name + key, _encode(value))
 
     def read(self, key: str) -> Any:
         return next(iter(self.read_all([key])), None)
@@ -82,24 +83,28 @@ class Channel:
     def _connected(self) -> Any:
         """The program's connection is locked while it waits for a key, so there is a second."""
         with self._lock:
-            if (programs := self._programs) is None or self._has_closed():
+            if (programs := self._programs) is None or not self._is_open():
                 raise ChannelError("the store has closed")
             if self._own is None:
                 address = programs.host, programs.port
-                self._probe = self._probe or socket.create_connection(address, PATIENCE_SECONDS)
-                self._probe.setblocking(False)
                 patience = timedelta(seconds=PATIENCE_SECONDS)
                 self._own = dist.TCPStore(*address, timeout=patience, wait_for_workers=False)
             return self._own
 
-    def _has_closed(self) -> bool:
-        """A TCPStore would log a stack trace on finding that out. An idle socket tells quietly."""
-        try:
-            return self._probe is not None and not self._probe.recv(1, socket.MSG_PEEK)
-        except BlockingIOError:
-            return False
-        except OSError:
+    def _is_open(self) -> bool:
+        """A TCPStore would log a stack trace on finding it closed. An idle socket tells quietly."""
+        if not isinstance(programs := self._programs, dist.TCPStore):
             return True
+        try:
+            if self._probe is None:
+                probe = socket.create_connection((programs.host, programs.port), PATIENCE_SECONDS)
+                probe.setblocking(False)
+                self._probe = probe
+            return bool(self._probe.recv(1, socket.MSG_PEEK))
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
 
 
 def _present(store: Any, keys: list[str]) -> list[str]:

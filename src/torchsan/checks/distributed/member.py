@@ -14,10 +14,15 @@ import torch.distributed as dist
 
 from torchsan._compat import distributed
 from torchsan.checks.distributed import crashes, journal, recorder
-from torchsan.checks.distributed.channel import Channel, ChannelError
+from torchsan.checks.distributed.channel import CUT_OFF, Channel, ChannelError
+from torchsan.checks.distributed.drift import Drift
+from torchsan.checks.distributed.duplicates import Duplicates
 from torchsan.checks.distributed.hangs import Hang, States
 from torchsan.checks.distributed.records import Ending, State
+from torchsan.checks.distributed.samples import Sampler
+from torchsan.checks.distributed.teams import WrapperCalled
 from torchsan.checks.distributed.watchdog import Watchdog
+from torchsan.core import events
 from torchsan.core.ignoring import EVERY_CODE
 from torchsan.core.monitor import Monitor
 from torchsan.core.peer_failures import may_follow_from_peer
@@ -31,7 +36,6 @@ QUIET_TICKS = 4
 FRESH_TICKS = 60
 """For so long a turn comes each second, and then every four."""
 LAST_TURN_SECONDS = 5
-CUT_OFF = "the checks across ranks (torchsan lost its connection to the job's store)"
 
 
 class Member:
@@ -52,6 +56,10 @@ class Member:
         self._watchdog = Watchdog(
             self.channel, dist.get_world_size(), monitor.settings.hang_timeout, self
         )
+        drift = Drift(monitor, self.rank)
+        self.sampler = Sampler(monitor, self.recorder, self.channel)
+        self.sampler.comparisons += [drift.compare, Duplicates(monitor, self.rank).compare]
+        self.recorder.listeners += [drift.before, self.sampler.before]
         self._undo.enter_context(distributed.around_collectives(self.recorder.around))
         self._has_left = threading.Event()
         self._turn = threading.Lock()
@@ -84,6 +92,21 @@ class Member:
                         self._session.cannot_see(CUT_OFF)
                 except Exception as error:
                     return self._session.bug(error)
+
+    def notice(self, event: object) -> None:
+        """Pass on an event of this rank's. A loader's worker has a copy of the rank, and is none."""
+        if self._has_left.is_set() or self.pid != os.getpid():
+            return
+        if isinstance(event, events.BatchFetched):
+            self.recorder.batches += 1
+            self.sampler.fetched(event)
+        elif isinstance(event, events.BackwardStarts):
+            self.recorder.backward_site = self._monitor.sites.live()
+            self.sampler.backward(event)
+        elif isinstance(event, events.UpdateStarts):
+            self.sampler.update(event)
+        elif isinstance(event, WrapperCalled):
+            self.sampler.called(event)
 
     def on_this_machine(self) -> States:
         with contextlib.suppress(OSError):
@@ -122,6 +145,9 @@ class Member:
             self._turn.release()
         self._undo.close()
         self.recorder.close()
+        if error is None:
+            with self._monitor.checking():
+                self.sampler.finish()
         if for_good:
             self._ending = state = self._last_state(error, site)
             if self._journal is not None:
@@ -130,7 +156,7 @@ class Member:
                 self._learn_verdict()
             else:
                 last = dataclasses.replace(state, recent=state.recent[-2:])
-                self.channel.post_last(f"state/{self.rank}", last.to_data())
+                self.channel.post_quietly(f"state/{self.rank}", last.to_data())
         if self._journal is not None:
             self._journal.close()
         self.channel.close()

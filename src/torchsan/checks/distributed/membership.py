@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from torchsan._compat import distributed
 from torchsan.checks.distributed.job import this_job
+from torchsan.checks.distributed.teams import WrapperCalled
 from torchsan.core import events
 from torchsan.core.monitor import Monitor, monitor_of
 from torchsan.core.patches import patched
@@ -20,6 +21,7 @@ from torchsan.core.session import current
 if TYPE_CHECKING:
     from torchsan.checks.distributed.member import Member
 
+_PASSED_ON = (events.BatchFetched, WrapperCalled, events.BackwardStarts, events.UpdateStarts)
 TOO_LATE = "hangs and drift between ranks (the process group was made before the checks began)"
 
 
@@ -58,16 +60,14 @@ class Membership:
         monitor, is_first = self._monitor, self._member is None
         self._member = _Process.member = Member(monitor, _Process.groups_made, _Process.started)
         if is_first:
-            monitor.events.subscribe(events.BatchFetched, self._count_batch)
-            monitor.events.subscribe(events.BackwardStarts, self._note_backward)
+            for kind in _PASSED_ON:
+                monitor.events.subscribe(
+                    kind, self._pass_on
+                )
 
-    def _count_batch(self, event: events.BatchFetched) -> None:
+    def _pass_on(self, event: object) -> None:
         if self._member is not None:
-            self._member.recorder.batches += 1
-
-    def _note_backward(self, event: events.BackwardStarts) -> None:
-        if self._member is not None:
-            self._member.recorder.backward_site = self._monitor.sites.live()
+            self._member.notice(event)
 
     def _end(self, ending: BaseException | None) -> None:
         session, member, error = self._monitor.session, self._member, _failure(ending)

@@ -1,40 +1,90 @@
-"""Which ranks step an optimizer together."""
+"""The wrappers that keep a model's copies in step, and which ranks step an optimizer together."""
 
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, distributed
 from torchsan.checks.distributed.job import Team
 from torchsan.core import optimizers
-from torchsan.core.patches import patched
+from torchsan.core.monitor import active
+from torchsan.core.patches import patched, when_imported
 
-_wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_sharded: weakref.WeakSet[Module] = weakref.WeakSet()
+"""FSDP1's wrappers. The parameters of FSDP2 know their ranks themselves."""
 _teams: weakref.WeakKeyDictionary[Optimizer, Team] = weakref.WeakKeyDictionary()
 
 
+class WrapperCalled(NamedTuple):
+    """DDP's forward pass is about to begin."""
+
+    wrapper: DistributedDataParallel
+    inputs: Any
+
+
+class WrapperFailed(NamedTuple):
+    """DDP refuses to begin a forward pass."""
+
+    wrapper: DistributedDataParallel
+    error: RuntimeError
+
+
 def follow_wrappers(undo: ExitStack) -> None:
-    undo.enter_context(patched(*distributed.ddp_call(), _noting_wrapper))
+    def follow_fsdp() -> None:
+        undo_fsdp.enter_context(patched(distributed.fsdp1(), "__init__", _noting_sharded))
+
+    undo_fsdp = undo.enter_context(ExitStack())
+    undo_fsdp.enter_context(when_imported("torch.distributed.fsdp", follow_fsdp))
+    undo.enter_context(patched(DistributedDataParallel, "__init__", _noting_new))
+    undo.enter_context(patched(*distributed.ddp_call(), _noting_call))
 
 
-def _noting_wrapper(prepare: Callable[..., Any]) -> Callable[..., Any]:
+def _noting_sharded(initialise: Callable[..., None]) -> Callable[..., None]:
+    def noticed(wrapper: Module, /, *args: Any, **kwargs: Any) -> None:
+        initialise(wrapper, *args, **kwargs)
+        _sharded.add(wrapper)
+
+    return noticed
+
+
+def _noting_new(initialise: Callable[..., None]) -> Callable[..., None]:
+    """A program may never call the wrapper."""
+
+    def noticed(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        initialise(wrapper, *args, **kwargs)
+        wrappers.add(wrapper)
+
+    return noticed
+
+
+def _noting_call(prepare: Callable[..., Any]) -> Callable[..., Any]:
     def noticed(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            _wrappers.add(wrapper)
-        return prepare(wrapper, *args, **kwargs)
+        if torch.compiler.is_compiling():
+            return prepare(wrapper, *args, **kwargs)
+        wrappers.add(wrapper)
+        if monitor := active():
+            monitor.events.notify(WrapperCalled(wrapper, (args, kwargs)))
+        try:
+            return prepare(wrapper, *args, **kwargs)
+        except RuntimeError as error:
+            if monitor:
+                monitor.events.publish(WrapperFailed(wrapper, error))
+            raise
 
     return dispatch.uncompiled(noticed, callees=False)
 
 
 def team_of(optimizer: Optimizer) -> Team | None:
     """The ranks that hold copies or shards of its parameters. None if they need not all step."""
-    if any(map(distributed.allows_uneven_inputs, _wrappers)):
+    if any(map(distributed.allows_uneven_inputs, wrappers)):
         return None
     if optimizer not in _teams:
         _teams[optimizer] = _holders(optimizer)
@@ -47,7 +97,7 @@ def _holders(optimizer: Optimizer) -> Team:
     ranks: set[int] = set()
     for mesh in {getattr(parameter, "device_mesh", None) for parameter in parameters} - {None}:
         ranks.update(mesh.mesh.flatten().tolist())  # type: ignore[union-attr]
-    for wrapper in _wrappers:
+    for wrapper in (*wrappers, *_sharded):
         if not parameters.isdisjoint(wrapper.parameters()):
-            ranks.update(dist.get_process_group_ranks(wrapper.process_group))
+            ranks.update(distributed.ranks_of(wrapper))
     return tuple(sorted(ranks))
