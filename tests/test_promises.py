@@ -23,8 +23,8 @@ CODES = {
         saved-tensor-overwritten weights-cut-off
     """,
     "distributed": """
-        collective-mismatch deadlock duplicate-batches long-wait rank-ended repeated-shuffle
-        replica-drift unused-parameters
+        collective-mismatch collective-timeout deadlock duplicate-batches long-wait rank-ended
+        rank-failed repeated-shuffle replica-drift unused-parameters
     """,
     "graph": """
         batch-count-mismatch edge-crosses-graphs edge-id-overflow edge-out-of-range

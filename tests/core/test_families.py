@@ -63,7 +63,8 @@ ALONE = {
         "collective-mismatch",
         "import torch.distributed as dist\n"
         "def rank(number):\n"
-        "    dist.init_process_group('gloo', store=dist.FileStore('store'), rank=number, world_size=2)\n"
+        "    store = dist.FileStore('store')\n"
+        "    dist.init_process_group('gloo', store=store, rank=number, world_size=2)\n"
         "    dist.broadcast(torch.ones(1), number)\n"
         "import os; os.environ['GLOO_SOCKET_IFNAME'] = 'lo'\n"
         "torch.multiprocessing.start_processes(rank, nprocs=2, start_method='fork')",

@@ -11,6 +11,7 @@ from torchsan.findings import Finding, Remark, Report, Severity
 from torchsan.findings.words import counted, number
 from torchsan.logs.evidence import Crash, Evidence, Sighting
 from torchsan.logs.losses import Series, Turn
+from torchsan.logs.ranks import Answer
 from torchsan.logs.tracebacks import Traceback
 from torchsan.logs.wordings import Known, known
 
@@ -23,6 +24,7 @@ _UNTRUSTED = (
     "do not trust it{at}: a GPU kernel runs after the line that launched it has returned, so the "
     "error surfaces at some later line"
 )
+_FROM_GPU = re.compile(r"(?:CUDA|HIP|cuDNN) error")
 _BLOCKING = "it can be trusted, since the log shows that kernel launches were blocking"
 _NOTICED = "it shows where the value was noticed; it was made earlier"
 
@@ -38,11 +40,44 @@ def diagnose(evidence: Evidence) -> Report:
     for seen in sorted(_sightings(evidence, crash), key=lambda each: each.known.last_resort):
         if not (seen.known.last_resort and _covers(found, seen.known)):
             found.append(_from_sighting(seen, crash, evidence))
+    if (answer := evidence.ranks.answer()) and answer.entry in known():
+        found = _with_first_failure(found, answer, evidence)
     findings = sorted(_merged(found), key=lambda finding: finding.details["log_line"])
     only_notes = all(finding.severity == "note" for finding in findings)
     unexplained = not findings or (only_notes and evidence.last_error)
     unseen = tuple(_unrecognised(evidence, crash)) if unexplained else ()
     return Report(tuple(findings), unseen=unseen, history=history)
+
+
+def _with_first_failure(found: list[Finding], answer: Answer, evidence: Evidence) -> list[Finding]:
+    """A known error says more than that its rank failed. A wait for that rank only follows."""
+    entry = known()[answer.entry]
+    waits = known()["watchdog"].code
+    is_cause = answer.traceback.frames or "how" in answer.values
+    found = [each for each in found if not (is_cause and each.code == waits)]
+    # A logged loss does not explain how the job ended.
+    errors = (each for each in found if "logged_step" not in each.details)
+    if any(each.severity == "error" for each in errors):
+        return found
+    traceback, remarks, reliable = answer.traceback, answer.remarks, None
+    if _FROM_GPU.search(answer.values.get("error", "")):
+        if answer.rank is None:
+            return found
+        traceback, reliable = Traceback(), False
+        remarks = [*remarks, Remark("traceback", _UNTRUSTED.format(at=""))]
+    hint = _next_step(entry, Traceback(rank=0), evidence)
+    finding = dataclasses.replace(
+        _finding(entry, answer.values, remarks, hint),
+        location=traceback.own_frame,
+        stack=traceback.frames,
+        rank=answer.rank,
+        details={
+            "traceback_reliable": True if traceback.frames else reliable,
+            "log_line": answer.line,
+            "log_lines": 1,
+        },
+    )
+    return [*found, finding]
 
 
 def _worth(crash: Crash) -> tuple[bool, bool, int]:

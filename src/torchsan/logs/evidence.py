@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torchsan.findings import Place
 from torchsan.logs import allocations, tracebacks
 from torchsan.logs.losses import Losses
+from torchsan.logs.ranks import Ranks
 from torchsan.logs.text import BEHIND, Window, line_around, line_start, rest_of_line
 from torchsan.logs.tracebacks import EXCEPTION, Traceback
 from torchsan.logs.wordings import Finder, Known, fields, is_mention, known
@@ -99,6 +100,7 @@ class Evidence:
         self.sightings: dict[tuple[object, ...], Sighting] = {}
         self.crashes: list[Crash] = []
         self.losses = Losses()
+        self.ranks = Ranks()
         self.commands: list[str] = []
         self.last_error: str | None = None
         self.ending: str | None = None
@@ -120,6 +122,7 @@ class Evidence:
                 for found in itertools.islice(finder.find(wording), MOST_STUDIED):
                     self._read_crash(window, found, wording in DEAD_CONTEXT)
         self.losses.read(finder)
+        self.ranks.read(finder)
         self._read_leftovers(finder)
 
     def _read_launch(self, finder: Finder) -> None:

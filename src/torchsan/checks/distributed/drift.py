@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -14,7 +13,6 @@ from torchsan._compat.modules import plain_path
 from torchsan.checks.distributed import teams
 from torchsan.checks.distributed.records import Collective
 from torchsan.checks.distributed.samples import Group, Sample, Update
-from torchsan.core import optimizers
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
@@ -95,24 +93,23 @@ class Drift:
             self._largest_shared = max(self._largest_shared, math.prod(collective.shape or ()))
 
     def compare(self, update: Update, theirs: Sample, group: Group) -> None:
-        mine, optimizer = update.sample, update.optimizer()
+        mine, parameters = update.sample, update.parameters
         numbers = (*mine.weights, *mine.gradients, *theirs.weights, *theirs.gradients)
-        if self._is_reported or optimizer is None or not all(map(math.isfinite, numbers)):
+        if self._is_reported or not all(map(math.isfinite, numbers)):
             return
-        parameters = optimizers.parameters(optimizer)[: len(mine.weights)]
         differing = _differing(mine.weights, theirs.weights)
         key = mine.layout, group.peer
         equal = set(range(len(parameters))).difference(differing)
         history = self._histories.setdefault(key, _History(equal))
-        cause, blamed = _cause(update, theirs, group, history, parameters, differing)
+        cause, blamed = _cause(update, theirs, group, history, differing)
         if not blamed:
             history.agreed_step = history.agreed_step if differing else update.step
             history.first = None
             return self._monitor.reporter.dismiss((Drift, key))
         if history.first is None:
             history.first_number = mine.number
-            history.size = max(parameters[place].numel() for place in blamed)
-            history.first = self._draft(update, theirs, group, history, cause, blamed, parameters)
+            history.size = max(update.sizes[place] for place in blamed)
+            history.first = self._draft(update, theirs, group, history, cause, blamed)
         elif mine.number > history.first_number:
             is_certain = cause in ("start", "update")
             pending = _Pending(self, history.first, cause, history.size)
@@ -137,8 +134,8 @@ class Drift:
         history: _History,
         cause: str,
         blamed: list[int],
-        parameters: list[Tensor],
     ) -> Draft:
+        parameters = update.parameters
         first, agreed = blamed[0], history.agreed_step
         name = _name(parameters[first]) or f"parameter {first} of the optimizer"
         moment = f"after {counted(update.step, 'step')}" if update.step else "before any step"
@@ -188,15 +185,14 @@ def _cause(
     theirs: Sample,
     group: Group,
     history: _History,
-    parameters: list[Tensor],
     differing: list[int],
 ) -> tuple[str, list[int]]:
     """Why parameters that should be copies differ, and which. Shards differ in gradient too."""
     if not differing:
         return "", []
-    gradients = update.sample.gradients
+    gradients, parameters = update.sample.gradients, update.parameters
     wrappers = [each for each in teams.wrappers if group.peer in distributed.ranks_of(each)]
-    owners = {p: each for each in wrappers for p in distributed.reduced_parameters(each)}
+    owners = {id(p): each for each in wrappers for p in distributed.reduced_parameters(each)}
     held = [owners[each] for each in parameters if each in owners]
     # Clipping gives a lone gradient the same norm everywhere.
     has_enough = sum(map(bool, gradients)) >= (1 if held else 2)
@@ -208,14 +204,14 @@ def _cause(
     if wrapped := [place for place in differing if parameters[place] in owners]:
         synced = update.synced.get(id(owners[parameters[wrapped[0]]]))
         return {None: "bypassed", False: "no_sync", True: "unequal"}[synced], wrapped
-    others = {p for each in teams.wrappers for p in distributed.reduced_parameters(each)}
+    others = {id(p) for each in teams.wrappers for p in distributed.reduced_parameters(each)}
     began_equal = (place for place in differing if place in history.equal_at_first)
     outside = [place for place in began_equal if parameters[place] not in others]
     ignores_some = any(each.parameters_to_ignore for each in held)
     return "outside", [] if ignores_some else outside
 
 
-def _name(parameter: Tensor) -> str | None:
+def _name(parameter: int) -> str | None:
     """Its path in the largest module that holds it. No module need have been seen running."""
     paths = [
         plain_path(path)
@@ -224,6 +220,6 @@ def _name(parameter: Tensor) -> str | None:
         and not isinstance(module, DistributedDataParallel)
         and "_parameters" in vars(module)
         for path, each in module.named_parameters()
-        if each is parameter
+        if id(each) == parameter
     ]
     return max(paths, key=lambda path: (path.count("."), path), default=None)

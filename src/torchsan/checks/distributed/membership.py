@@ -61,9 +61,7 @@ class Membership:
         self._member = _Process.member = Member(monitor, _Process.groups_made, _Process.started)
         if is_first:
             for kind in _PASSED_ON:
-                monitor.events.subscribe(
-                    kind, self._pass_on
-                )
+                monitor.events.subscribe(kind, self._pass_on)
 
     def _pass_on(self, event: object) -> None:
         if self._member is not None:

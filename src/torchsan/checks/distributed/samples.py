@@ -1,7 +1,7 @@
 """Now and then, takes checksums of a step and trades them with the next rank of each group."""
 
+import math
 import threading
-import weakref
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from torchsan.checks.distributed import checksums, records
 from torchsan.checks.distributed.channel import CUT_OFF, Channel, ChannelError
@@ -51,8 +50,9 @@ class Update:
 
     sample: Sample
     checksums: Checksums
-    parameter_count: int
-    optimizer: weakref.ref[Optimizer]
+    parameters: list[int]
+    """Their ids. Even a weak reference would keep `torch.utils.swap_tensors` from working."""
+    sizes: list[int]
     step: int
     site: Site
     data_site: Site | None
@@ -140,7 +140,7 @@ class Sampler:
     def update(self, event: events.UpdateStarts) -> None:
         step, self._step, passes = self._step, _Step(), self._backward_passes
         if self._may_trade and not _is_capturing():
-            self._post()  # No collective has come since the last update.
+            self._trade_alone(patience=math.inf)  # No collective has come since the last update.
         self._may_trade = bool(self._updates) and not self.is_cut_off
         if passes < self._due or self.is_cut_off or not self._groups or _is_capturing():
             return
@@ -155,8 +155,8 @@ class Sampler:
             Update(
                 Sample(passes, layout, counts),
                 Checksums([*norms, *self._data(step)]),
-                len(parameters),
-                weakref.ref(event.optimizer),
+                list(map(id, parameters)),
+                [each.numel() for each in parameters],
                 self._monitor.session.step,
                 self._monitor.sites.live(),
                 step.site,
@@ -193,20 +193,24 @@ class Sampler:
             self._groups[name] = Group(peer, by_wrapper)
         if self._may_trade and not _is_capturing():
             self._may_trade = False
-            self._compare()
+            self._compare(MOST_TRADES)
             self._post()
 
     def finish(self) -> None:
-        """The rank leaves the job. Rank 0 may be closing the store just now."""
+        """The rank leaves the job."""
+        self._trade_alone(patience=0)
+
+    def _trade_alone(self, patience: float) -> None:
+        """With no collective to come, rank 0 may be closing the store just now."""
         self._post()
         if self._recorder.rank == 0 or not self._channel.is_held_by_rank_0:
-            self._compare(is_last=True)
+            self._compare(patience)
 
     def _post(self) -> None:
         with self._lock:
             for update in self._updates:
                 if not update.is_posted and (values := update.checksums.values()) is not None:
-                    count = update.parameter_count
+                    count = len(update.parameters)
                     update.is_posted = True
                     update.sample = sample = update.sample._replace(
                         weights=values[:count],
@@ -215,19 +219,19 @@ class Sampler:
                     )
                     self._channel.post_quietly(_key(self._recorder.rank, sample.number), sample)
 
-    def _compare(self, *, is_last: bool = False) -> None:
+    def _compare(self, patience: float) -> None:
         """In order, as far as the peers have got."""
         # The last rank of a group compares nothing: its pair with the first would add no news.
         groups = {name: g for name, g in self._groups.items() if g.peer > self._recorder.rank}
         try:
             with self._lock:
-                while self._updates and self._compared(self._updates[0], groups, is_last):
+                while self._updates and self._compared(self._updates[0], groups, patience):
                     del self._updates[0]
         except ChannelError:
             self.is_cut_off = True
             self._monitor.session.cannot_see(CUT_OFF)
 
-    def _compared(self, update: Update, groups: dict[str, Group], is_last: bool) -> bool:
+    def _compared(self, update: Update, groups: dict[str, Group], patience: float) -> bool:
         if not update.is_posted:
             return False
         mine, theirs = update.sample, {}
@@ -236,8 +240,8 @@ class Sampler:
             if fields and (sample := Sample(*fields)).number == mine.number:
                 theirs[peer] = sample
         # It is there once the peer has made the same update, and then a collective with this rank.
-        may_come = not is_last and (update.trades < MOST_TRADES)
-        update.trades += 1
+        may_come = update.trades < patience
+        update.trades += math.isfinite(patience)
         if may_come and any(group.peer not in theirs for group in groups.values()):
             return False
         for name, group in groups.items():
