@@ -41,7 +41,7 @@ class Decoder(nn.Module):
         return self.scores(hidden).view(-1, VOCABULARY)
 
 
-def build(name: str, device: str = "cpu") -> Callable[[], None]:
+def build(name: str, device: str = "cpu", *, ddp: bool = False) -> Callable[[], None]:
     """A function that takes one AdamW step of the workload."""
     torch.manual_seed(0)
     model: nn.Module
@@ -56,6 +56,8 @@ def build(name: str, device: str = "cpu") -> Callable[[], None]:
             model = Decoder(width, layers, tokens)
             batch = torch.randint(VOCABULARY, (sequences, tokens))
             labels = batch.view(-1)
+    if ddp:
+        model = nn.parallel.DistributedDataParallel(model)
     forward = torch.compile(model) if name.endswith("compiled") else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 

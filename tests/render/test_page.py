@@ -1,11 +1,13 @@
 """The page in a real browser."""
 
+import dataclasses
 import json
 import re
 import shutil
 
 import pytest
 from playwright.sync_api import sync_playwright
+from support import ROOT
 
 from torchsan.findings import Finding, Report
 from torchsan.render.formats import write_report
@@ -120,3 +122,17 @@ def test_a_clean_run(show):
     page = show(Report(level="watch", checked={"step": 50}))
     assert "no findings; checked 50 steps at level watch" in page.inner_text("header")
     assert page.locator("article, svg").count() == 0
+
+
+def test_the_ranks_of_a_hang_stand_side_by_side(show):
+    stored = Report.from_json((ROOT / "tests" / "stored" / "report-schema-1.json").read_text())
+    hang = next(finding for finding in stored.findings if finding.code == "collective-mismatch")
+    odd = {**hang.details["ranks"][0], "doing": MARKUP, "stack": [{"file": 1, "source": MARKUP}]}
+    details = {**hang.details, "ranks": [*hang.details["ranks"], odd, None, {}]}
+    page = show(Report((dataclasses.replace(hang, details=details),)))
+    first, second, third, _ = page.locator(".ranks section").all()
+    assert first.bounding_box()["y"] == second.bounding_box()["y"]
+    assert "dist.all_reduce(" in first.inner_text()
+    assert "dist.barrier()" in second.inner_text()
+    assert third.inner_text().count(MARKUP) == 2
+    assert "all ranks" in page.locator(".agreed").last.inner_text()

@@ -191,9 +191,10 @@ class WholeProgram:
         return bool(ending.code) if isinstance(ending, SystemExit) else ending is not None
 
     def _how_it_ended(self, report: Report) -> str | None:
-        if self.status is None:
-            return endings.of_exception(self.ending)
         # A launcher fails because its worker has stopped at a finding.
+        if self.status is None:
+            follows = report.failed and self.ending and may_follow_from_peer(self.ending)
+            return None if follows else endings.of_exception(self.ending)
         return None if report.failed and self.status > 0 else endings.of_status(self.status)
 
     def _terminated(self) -> None:

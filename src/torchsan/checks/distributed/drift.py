@@ -67,6 +67,7 @@ class _History:
     agreed_step: int | None = None
     first: Draft | None = None
     first_number: int = 0
+    blamed: int = 0
     size: int = 0
     """Of the largest parameter that differs."""
 
@@ -102,11 +103,15 @@ class Drift:
         equal = set(range(len(parameters))).difference(differing)
         history = self._histories.setdefault(key, _History(equal))
         cause, blamed = _cause(update, theirs, group, history, differing)
-        if not blamed:
-            history.agreed_step = history.agreed_step if differing else update.step
+        if not differing:
+            history.agreed_step = update.step
+        if history.first is not None and history.blamed in equal:
             history.first = None
-            return self._monitor.reporter.dismiss((Drift, key))
+            self._monitor.reporter.dismiss((Drift, key))
+        if not blamed:
+            return
         if history.first is None:
+            history.blamed = blamed[0]
             history.first_number = mine.number
             history.size = max(update.sizes[place] for place in blamed)
             history.first = self._draft(update, theirs, group, history, cause, blamed)
@@ -119,7 +124,6 @@ class Drift:
                 self._monitor.reporter.send(history.first)
             else:
                 self._monitor.reporter.hold((Drift, key), pending, until="end")
-        return None
 
     def is_meant(self, cause: str, size: int) -> bool:
         """Whether the program sends enough to average the weights, or to combine shards, itself."""

@@ -14,7 +14,7 @@ from torchsan.render import terminal
 
 MOST_PARTIES = 4
 MOST_STORED = 8
-LOOKED_AT = 3
+LOOKED_AT = 2
 """How many collectives before the parting are kept for the HTML report."""
 
 _ISSUED = {
@@ -65,7 +65,7 @@ def finding(hang: Hang, states: States, waited: float = 0) -> Finding:
     parties = [blamed, *others]
     message, hint = _WORDS[hang.code](hang, parties, waited)
     agreed = _agreed(hang, states, blamed)
-    remarks = [_remark(party) for party in parties[:MOST_PARTIES]]
+    remarks = [_remark(party, party is blamed) for party in parties[:MOST_PARTIES]]
     if rest := [rank for party in parties[MOST_PARTIES:] for rank in party.ranks]:
         places = counted(len(parties) - MOST_PARTIES, "other place")
         remarks.append(Remark(ranks_named(rest), f"at {places}"))
@@ -183,7 +183,8 @@ def _named(collective: Collective) -> str:
 
 
 def _payload(collective: Collective) -> str:
-    return f"{collective.dtype} {tuple(collective.shape or ())}"
+    shape = tuple(collective.shape or ())
+    return f"{collective.dtype} {shape}" if shape else f"one {collective.dtype}"
 
 
 def _described(collective: Collective) -> str:
@@ -205,12 +206,12 @@ def _progress(party: Party) -> tuple[int, int]:
     return moment.step, moment.batches
 
 
-def _remark(party: Party) -> Remark:
+def _remark(party: Party, has_stack: bool) -> Remark:
     steps, batches = _progress(party)
     done = [counted(steps, "step")] * bool(steps)
     done += [counted(batches, "batch", "batches")] * bool(batches)
     words = party.words + (f", after {' and '.join(done)}" if done else "")
-    if len(party.frames) > 1 and party.frames[1].function != "<module>":
+    if not has_stack and len(party.frames) > 1 and party.frames[1].function != "<module>":
         words += f", by way of {terminal.where(party.frames[1])}"
     return Remark(ranks_named(party.ranks), *_at(words, party.frames))
 
