@@ -1,6 +1,9 @@
 """`watch` withholds the bad update, and finds the line by running the step again."""
 
 import copy
+import math
+import random
+import weakref
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import torchsan
+from torchsan.watch import budget, tape
 
 
 class Model(nn.Module):
@@ -311,3 +315,68 @@ def test_a_handled_nan_is_silent_while_every_op_is_seen():
         torch.where(torch.tensor(True), 0, torch.zeros(2) / 0).sum().item()
 
     assert findings_of(program, level="watch", full_from=0) == []
+
+
+def test_what_watch_keeps_has_a_cap_and_holds_no_model(monkeypatch):
+    monkeypatch.setattr(tape, "MOST_BYTES", 10_000)
+    model, inputs = nn.Linear(250, 1), []
+    with torchsan.guard(level="watch"):
+        for _ in range(100):
+            x = torch.ones(250)
+            inputs.append(weakref.ref(x))
+            model(x).backward()
+        assert 2 <= sum(each() is not None for each in inputs) <= 10
+        weight = weakref.ref(model.weight)
+        del model
+        assert weight() is None
+
+
+def test_a_rerun_leaves_the_program_as_it_was(capsys):
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            print("called")
+            self.calls += 1
+            seen.add_(1)
+            return super().forward(x.sqrt()) * random.random() * torch.rand(1)
+
+    def state(guard):
+        random.seed(0), torch.manual_seed(0), seen.zero_()
+        model = Counting(1, 1)
+        with guard:
+            model(torch.ones(1)).backward()
+            math.isnan(model(-torch.ones(1)).item())
+        numbers = random.random(), torch.rand(1).item(), seen.item(), model.weight.grad.item()
+        return numbers, model.calls, capsys.readouterr().out
+
+    seen = torch.zeros(())
+    assert state(torchsan.guard(level="watch")) == state(torch.enable_grad())
+
+
+def test_past_its_budget_the_glue_goes_unseen_and_no_line_is_guessed(monkeypatch):
+    monkeypatch.setattr(budget, "MOST_OPS", 5)
+    finding = error_of(lambda: Loop(Model())(list(data(40, bad=21))), level="watch")
+    assert (finding.code, finding.location) == ("nonfinite-untraced", None)
+    finding = error_of(lambda: Loop(Model(inside=True))(list(data(40, bad=21))), level="watch")
+    assert mark(finding.location) == "inside"
+
+
+def test_a_generator_whose_output_waits_for_another_update_is_run_again():
+    class Generator(nn.Linear):
+        def forward(self, z):
+            return (super().forward(z) * 0 + z).sqrt()  # culprit
+
+    generator, critic = Generator(1, 1), nn.Linear(1, 1)
+    first, second = (torch.optim.SGD(each.parameters(), lr=0.1) for each in (critic, generator))
+
+    def program():
+        for z in torch.tensor([[2.0], [1.0], [0.0]]):
+            fake = generator(z).tanh()
+            critic(fake.detach()).backward()
+            first.step()
+            critic(fake).backward(inputs=list(generator.parameters()))
+            second.step()
+
+    finding = error_of(program, level="watch")
+    assert (finding.phase, mark(finding.location)) == ("backward", "culprit")

@@ -33,7 +33,8 @@ class _Route:
 
     def __init__(self, op: Any, monitor: Monitor, mode: dispatch.BottomMode) -> None:
         self.info = info = ops.op_info(op)
-        self.may_be_glue = not info.is_foreach  # Those go over all weights or gradients.
+        self.may_be_glue = not (info.is_foreach or op.namespace == "profiler")
+        """A foreach op goes over all weights or gradients."""
         self.decomposes = dispatch.is_composite(op)
         self.may_call_others = self.decomposes or not (info.is_idle or info.is_pointwise)
         self.stays_real = info.name in ops.REAL_INSIDE and op.namespace == "aten"

@@ -79,6 +79,8 @@ class Rerun:
     def _run_entry(self, inner: Monitor, undo: Undo, entry: Entry) -> None:
         context, function = entry.context, entry.function
         try:
+            if entry.kind == "call" and function is None:
+                raise _Unavailable
             with inner.checking():
                 undo.set_gradients_aside(kept.tensor for kept in entry.kept)
             with dispatch.without_modes(), torch.enable_grad():

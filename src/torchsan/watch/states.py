@@ -1,5 +1,6 @@
 """What a forward pass depends on beside its inputs and weights, kept so that it can run again."""
 
+import pickle
 import random
 import sys
 import weakref
@@ -28,17 +29,22 @@ class RandomState(NamedTuple):
     numpy: Any
 
     @staticmethod
-    def now() -> "RandomState":
-        generators = (torch.default_generator, *hooks.device_generators())
+    def now(with_others: bool = True) -> "RandomState":
+        states = [(g, g.get_state()) for g in (torch.default_generator, *hooks.device_generators())]
+        if not with_others:
+            return RandomState(states, None, None)
         numpy = sys.modules.get("numpy.random")
-        with dispatch.without_modes():
-            states = [(each, each.get_state()) for each in generators]
         return RandomState(states, random.getstate(), numpy and numpy.get_state(legacy=False))
+
+    def others_have_moved(self) -> bool:
+        now = RandomState.now()
+        return now.python != self.python or pickle.dumps(now.numpy) != pickle.dumps(self.numpy)
 
     def restore(self) -> None:
         for generator, state in self.generators:
             generator.set_state(state)
-        random.setstate(self.python)
+        if self.python is not None:
+            random.setstate(self.python)
         if self.numpy is not None:
             sys.modules["numpy.random"].set_state(self.numpy)
 

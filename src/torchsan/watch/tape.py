@@ -7,9 +7,12 @@ autograd node, as a rerun computes it again.
 from __future__ import annotations
 
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from time import perf_counter_ns
+from types import MethodType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,9 +20,9 @@ from torch import Tensor
 
 from torchsan._compat import autograd, dispatch
 from torchsan._compat.ops import OpInfo
-from torchsan._compat.tensors import tensors_in
 from torchsan.core.batches import Batch
 from torchsan.core.monitor import Monitor
+from torchsan.core.ranges import FLOATS
 from torchsan.core.rules import Kernel
 from torchsan.core.sites import Site
 from torchsan.watch.states import RandomState, autocast_state
@@ -27,9 +30,10 @@ from torchsan.watch.states import RandomState, autocast_state
 MOST_BYTES = 256 << 20
 MOST_ENTRIES = 4096
 KEPT_WITHOUT_TRAINING = 2
+TRIALS, TRIAL_EVERY = 2, 100
 
 Kind = Literal["batch", "call", "op", "backward"]
-_PLAIN = (int, float, bool, str, type(None))
+_PLAIN = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))
 
 
 @dataclass(eq=False, slots=True)
@@ -81,7 +85,8 @@ class Context(NamedTuple):
 @dataclass(eq=False, slots=True)
 class Entry:
     kind: Kind
-    function: Any
+    callee: Any
+    """An op, or a weak reference to a module or a function: the program may free its model."""
     site: Site
     batch: Batch | None
     context: Context
@@ -95,6 +100,10 @@ class Entry:
     """A backward pass has gone through it."""
     is_old: bool = False
     is_dropped: bool = False
+
+    @property
+    def function(self) -> Any:
+        return self.callee() if isinstance(self.callee, weakref.ref) else self.callee
 
 
 def results_of(value: Any, depth: int = 2) -> Iterator[Tensor]:
@@ -136,6 +145,8 @@ class Tape:
         self._written: tuple[Entry, Tensor] | None = None
         """An in-place op's target gets its node only after the op has returned."""
         self._stepped: list[set[int]] | None = None
+        self._calls: Counter[type] = Counter()
+        self._drawing: set[type] = set()
         self._overwriting: set[type] = set()
         """The modules that write to their inputs."""
 
@@ -158,18 +169,25 @@ class Tape:
     def add_call(self, function: Any, args: Any, kwargs: Any) -> Entry:
         context = Context(
             torch.is_grad_enabled(),
-            RandomState.now(),
+            RandomState.now(with_others=self._draws_elsewhere(function)),
             autocast_state(),
             getattr(function, "training", None),
             torch.is_inference_mode_enabled(),
         )
-        entry = self._add("call", function, args, kwargs, context)
+        callee = (weakref.WeakMethod if type(function) is MethodType else weakref.ref)(function)
+        entry = self._add("call", callee, args, kwargs, context)
         if type(function) in self._overwriting:
             for kept in entry.kept:
                 self._copy(kept)
         if not context.with_grad:
             self._keep_last("call")
         return entry
+
+    def _draws_elsewhere(self, function: Any) -> bool:
+        """Python's and NumPy's random states are slow to copy, and few modules draw from them."""
+        self._calls[type(function)] += 1
+        is_trial = self._calls[type(function)] % TRIAL_EVERY <= TRIALS
+        return is_trial or type(function) in self._drawing
 
     def add_backward(self, function: Any, args: Any, kwargs: Any) -> Entry:
         entry = self._add("backward", function, args, kwargs, Context(torch.is_grad_enabled()))
@@ -191,6 +209,8 @@ class Tape:
         for kept in entry.kept:
             if not (kept.is_intact or kept.tensor.requires_grad):
                 self._overwriting.add(type(entry.function))
+        if (random := entry.context.random) and random.python and random.others_have_moved():
+            self._drawing.add(type(entry.function))
         if entry.kind == "call" and not has_results:  # Such as a compiled optimizer step.
             self._drop([entry])
 
@@ -212,15 +232,18 @@ class Tape:
             result = kernel(*args, **kwargs)
             if entry is not None:
                 entry.has_ended = True
-                for number, tensor in enumerate(() if writes else tensors_in(result)):
-                    if not tensor.is_nested and (tensor.is_floating_point() or tensor.is_complex()):
+                results = result if isinstance(result, tuple | list) else (result,)
+                for number, tensor in enumerate(() if writes else results):
+                    if getattr(tensor, "dtype", None) in FLOATS and not tensor.is_nested:
                         self._made.setdefault((node, number), Made(entry, number, tensor.shape))
             return result
 
         return taped
 
     def _add_op(self, info: OpInfo, args: Any, kwargs: Any, writes: bool) -> Entry:
-        context = Context(torch.is_grad_enabled(), RandomState.now() if info.is_random else None)
+        context = Context(
+            torch.is_grad_enabled(), RandomState.now(with_others=False) if info.is_random else None
+        )
         entry = self._add("op", info.op, args, kwargs, context)
         if writes:
             self._before_write(target := args[0])
@@ -322,7 +345,7 @@ class Tape:
         for entry in entries:
             if not entry.is_dropped:
                 self._size -= entry.size
-                entry.is_dropped, entry.arguments, entry.function = True, None, None
+                entry.is_dropped, entry.arguments, entry.callee = True, None, None
                 entry.kept, entry.inputs = [], []
         self.entries = [entry for entry in self.entries if not entry.is_dropped]
 
@@ -366,7 +389,11 @@ class Tape:
 def _is_differentiable(args: Any, writes: bool) -> bool:
     if not torch.is_grad_enabled():  # A write to an activation counts even so.
         return writes and getattr(args[0], "grad_fn", None) is not None
-    return any(tensor.requires_grad for tensor in tensors_in(args))
+    for argument in args:
+        for each in argument if type(argument) is list else (argument,):
+            if getattr(each, "requires_grad", False):
+                return True
+    return False
 
 
 def _geometry(view: Tensor) -> tuple[Any, ...]:
