@@ -346,7 +346,8 @@ def test_a_rerun_leaves_the_program_as_it_was(capsys):
         model = Counting(1, 1)
         with guard:
             model(torch.ones(1)).backward()
-            math.isnan(model(-torch.ones(1)).item())
+            value = model(-torch.ones(1)).item()
+            math.isnan(value)
         numbers = random.random(), torch.rand(1).item(), seen.item(), model.weight.grad.item()
         return numbers, model.calls, capsys.readouterr().out
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
-from torchsan.checks.nonfinite import measuring, reads
+from torchsan.checks.nonfinite import measuring, python_tests, reads
 from torchsan.checks.nonfinite.damage import CANNOT_TELL
 from torchsan.checks.nonfinite.evidence import NAN
 from torchsan.checks.nonfinite.python_tests import TestedInPython
@@ -117,6 +117,8 @@ class Leaks:
         if trace and not trace.is_guess and (monitor.sees_ops or not _has_16_bits(self._tape)):
             return
         if NAN not in measuring.measured("", values).holds:
+            return
+        if python_tests.is_under_way():
             return
         site = monitor.sites.live()
         use = Use.RESULT if event.to == "terminal" else reads.use_in_python(values, NAN, site)

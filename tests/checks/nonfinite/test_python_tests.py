@@ -27,6 +27,9 @@ PROGRAMS = {
     "in the caller": (f"def read():\n  global value\n  {READ}\nread()\n{TEST}", []),
     "under another name": (f"{READ}\nis_missing(value)", []),
     "some updates later": (f"{READ}\nupdate()\nupdate()\nnp.nanmean([1, value])", []),
+    "in one expression": ("math.isfinite(float((torch.zeros(2) / 0).mean()))", []),
+    "around a helper": (f"def read():\n  {READ}\n  return value\nnp.isnan(read())", []),
+    "around another call": ("math.fabs((torch.zeros(2) / 0).mean().item())", ["error"]),
     "by pandas": (f"{READ}\npd.Series([1, value]).dropna()", []),
     "by a comparison with itself": (f"{READ}\nvalue != value", ["warning"]),
 }

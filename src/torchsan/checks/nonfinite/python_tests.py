@@ -6,6 +6,7 @@ settled, so a program that has none never meets the wrappers.
 
 import dis
 import functools
+import inspect
 import math
 import sys
 import traceback
@@ -42,6 +43,38 @@ def patch(undo: ExitStack) -> None:
                 # A proxy, as NumPy's are ufuncs, with methods and attributes of their own.
                 table[name] = wrapt.FunctionWrapper(original, _noticed)
                 undo.callback(table.__setitem__, name, original)
+
+
+def is_under_way() -> bool:
+    """Whether the running code computes a test's argument, as in `math.isnan(model(x).item())`.
+
+    That function was looked up before it could be wrapped.
+    """
+    modules = filter(None, (math, sys.modules.get("numpy")))
+    tests = [vars(module).get(name) for module in modules for name in _TESTS + _NUMPY_ONLY]
+    for frame in _own_frames():
+        for name, *attributes in _enclosing_calls(frame.f_code, frame.f_lasti):
+            callee = frame.f_globals.get(name)
+            for attribute in attributes:
+                callee = getattr(callee, attribute, None) if inspect.ismodule(callee) else None
+            if callee is not None and any(callee is test for test in tests):
+                return True
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _enclosing_calls(code: CodeType, offset: int) -> list[list[str]]:
+    """The dotted global names of the calls whose arguments hold the instruction at `offset`."""
+    steps = [(each, each.positions) for each in dis.get_instructions(code)]
+    spans = [(s, (p.lineno, p.col_offset), (p.end_lineno, p.end_col_offset)) for s, p in steps if p]
+    known: list[Any] = [each for each in spans if None not in each[1]]
+    before = [each for each in known if each[0].offset <= offset]
+    calls = []
+    for step, start, end in known[len(before) :] if before else ():
+        if step.opname == "CALL" and start < before[-1][1] and before[-1][2] < end:
+            loads = (s for s, at, _ in before if at == start and s.opname.startswith("LOAD_"))
+            calls.append([str(each.argval) for each in loads])
+    return [names for names in calls if names]
 
 
 def may_be_unseen() -> bool:

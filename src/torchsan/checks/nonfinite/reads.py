@@ -113,6 +113,8 @@ class Reads:
                 self._in_python[trace.source] = damage, _is_loss(tensor)
             self.expect_python_test()
         self._verdicts.hold(damage)
+        if python_tests.is_under_way():
+            self._tested_in_python(event)
 
     def _tested_in_python(self, event: object) -> None:
         """Which of the values that were read it got is not known, so it counts for all."""
