@@ -4,7 +4,7 @@ export DGLBACKEND = pytorch
 # Or each process that a test starts would compile torchsan again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu lint bench docs
+.PHONY: demo test test-slow test-gpu lint bench docs corpus
 
 # Python 3.11 and pip are all that is needed. The demo installs only what it uses.
 .venv/.demo: pyproject.toml constraints.txt
@@ -39,6 +39,15 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/per_op.py
+
+# Real libraries, in an environment of their own. CI does not run this.
+.venv-corpus/.done: pyproject.toml constraints.txt corpus/requirements.txt
+	$(PYTHON) -m venv .venv-corpus
+	.venv-corpus/bin/pip install --quiet -c constraints.txt -e ".[torch]" -r corpus/requirements.txt
+	touch $@
+
+corpus: .venv-corpus/.done
+	.venv-corpus/bin/python corpus/run.py
 
 docs: .venv/.dev
 	$(BIN)/python scripts/write_codes_page.py
