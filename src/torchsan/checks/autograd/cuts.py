@@ -10,7 +10,7 @@ from torch.nn import Parameter
 
 from torchsan._compat import autograd, dispatch, graphs
 from torchsan._compat.ops import OpInfo
-from torchsan._compat.tensors import covers_storage, tensors_in
+from torchsan._compat.tensors import covers_storage, is_plain, tensors_in
 from torchsan.checks.autograd import grad_mode
 from torchsan.checks.autograd.kinds import Cut
 from torchsan.checks.autograd.reach import Reach
@@ -38,6 +38,10 @@ def _computes(info: OpInfo) -> bool:
     takes_only_sizes = info.name.endswith("_like") or info.name.startswith("new_")
     is_own_rule = info.is_arrival or info.name == "_local_scalar_dense"
     return not (info.is_idle or info.is_foreach or takes_only_sizes or is_own_rule)
+
+
+def _are_sizes(items: list[Any]) -> bool:
+    return not items or type(items[0]) is int
 
 
 def has_gradient(tensor: Tensor) -> bool:
@@ -69,6 +73,7 @@ class Cuts:
         """During an inspection, gets each op that makes a node, with its operands."""
         self._scalars: deque[tuple[Tensor, Site, int]] = deque(maxlen=KEPT_READS)
         self._call_inputs: Any = None
+        self._is_rerun = monitor.session.is_trial
         self._gradient: Cut | None = None
         self._last_pass_ended = autograd.next_sequence_number()
         self._last_in_model: dict[str, Marks] = {}
@@ -112,18 +117,39 @@ class Cuts:
         self._tag.set(weight, (Cut("frozen", self._monitor.sites.live()),))
 
     def _computed(self, call: Call) -> None:
-        if call.site is None:
+        site, values = call.site, call.values
+        if site is None or (
+            values is not None and self.reach is None and self._is_simple(call, values)
+        ):
             return
-        values = call.values
-        # Nearly every op of a training step ends here.
-        if values is not None and self.reach is None and torch.is_grad_enabled():
-            for operand in call.args:
-                if getattr(operand, "requires_grad", False):
-                    if values.is_floating_point():
-                        return
-                    break
         if not self._monitor.thread.in_optimizer:
-            self._follow(call, call.site)
+            self._follow(call, site)
+
+    def _is_simple(self, call: Call, result: Tensor) -> bool:
+        """Deal with nearly every op: one that stays in its graph, or hands on one operand's cuts."""
+        attribute, found = self._tag.attribute, None
+        for operand in call.args:
+            if getattr(operand, "requires_grad", False):
+                if torch.is_grad_enabled():
+                    return result.is_floating_point()
+                found = grad_mode.switched_off.cuts
+                if not found:
+                    return False
+                break
+        else:
+            for operand in call.args:
+                if is_plain(operand):
+                    marks = getattr(operand.untyped_storage(), attribute, None)
+                    if found and marks and marks != found:
+                        return False
+                    found = found or marks
+                elif isinstance(operand, Tensor) or (
+                    type(operand) is list and not _are_sizes(operand)
+                ):
+                    return False
+        if found:
+            setattr(result.untyped_storage(), attribute, found)
+        return not self._is_rerun
 
     def _follow(self, call: Call, site: Site) -> None:
         operands = list(tensors_in(call.args))
@@ -152,18 +178,18 @@ class Cuts:
     def _mark(self, tensors: Iterable[Tensor], marks: Marks, site: Site) -> None:
         for tensor in tensors:
             self._tag.set(tensor, marks)
-            if self._monitor.session.is_trial and site.modules:
+            if self._is_rerun and site.modules:
                 self._last_in_model[type(site.modules[-1]).__name__] = marks
 
     def _without_grad(self, site: Site, live: list[Tensor], operands: list[Tensor]) -> list[Cut]:
-        kind, switch = "no_grad", grad_mode.switched_off.site
-        if switch is None:
-            kind, switch = (
-                "no_grad" if site.outside_function is site else "function",
-                site.outside_function,
-            )
+        kind, switch = (
+            "no_grad" if site.outside_function is site else "function",
+            site.outside_function,
+        )
+        if known := grad_mode.switched_off.cuts:
+            kind, switch = known[0][:2]
         if self.reach is None:
-            return [Cut(kind, switch, step=self._monitor.session.step)]
+            return [Cut(kind, switch)]
         bases = map(graphs.base_or_self, operands)
         if any(isinstance(base, Parameter) and not base.requires_grad for base in bases):
             self.reach.with_frozen_weights.add(switch)
@@ -267,21 +293,17 @@ class Cuts:
 
     def _call_ended(self, event: events.CallEnded) -> None:
         call, self._call_inputs = self._call_inputs, None
-        if call is None or self._monitor.sees_ops or getattr(event.result, "requires_grad", False):
+        if call is None or self._monitor.sees_ops:
             return
-        results = list(tensors_in(event.result))
-        if not results or any(each.requires_grad for each in results):
-            return
-        with self._monitor.checking():
-            cuts = [
-                cut
-                for each in tensors_in([results, call.args, call.kwargs])
-                for cut in self.of(each)
-            ]
-            switch, name = grad_mode.switched_off.site, type(call.function).__name__
-            own = (
-                Cut("no_grad", switch) if switch else Cut("call", self._monitor.sites.live(), name)
-            )
-            marks = merged([*cuts, own])
-            for result in results:
+        with dispatch.without_torch_function():
+            if getattr(event.result, "requires_grad", False):
+                return
+            results = list(tensors_in(event.result))
+            if not results or any(each.requires_grad for each in results):
+                return
+            if not (marks := grad_mode.switched_off.cuts):
+                tensors = filter(is_plain, tensors_in([results, call.args, call.kwargs]))
+                own = Cut("call", self._monitor.sites.live(), type(call.function).__name__)
+                marks = merged([*(cut for each in tensors for cut in self.of(each)), own])
+            for result in filter(is_plain, results):
                 self._tag.set(result, marks)

@@ -12,14 +12,14 @@ import torch
 from torch.compiler import is_compiling
 
 from torchsan._compat import dispatch
+from torchsan.checks.autograd.kinds import Cut
 from torchsan.core import places
 from torchsan.core.monitor import active
 from torchsan.core.patches import patched
-from torchsan.core.sites import Site
 
 
 class _Switched(threading.local):
-    site: Site | None = None
+    cuts: tuple[Cut, ...] = ()
 
 
 switched_off = _Switched()
@@ -29,7 +29,7 @@ def patch(undo: ExitStack) -> None:
     # `no_grad` goes through the first.
     undo.enter_context(patched(torch.set_grad_enabled, "__init__", _noticing))
     undo.enter_context(patched(torch.inference_mode, "__enter__", _noticing))
-    undo.callback(setattr, switched_off, "site", None)
+    undo.callback(setattr, switched_off, "cuts", ())
 
 
 def _noticing(switch: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,10 +39,9 @@ def _noticing(switch: Callable[..., Any]) -> Callable[..., Any]:
         result = switch(*args, **kwargs)
         if was_on != torch.is_grad_enabled() and not is_compiling():
             monitor = active() if was_on else None
-            is_programs = (
-                monitor and not monitor.thread.in_optimizer and not _is_own(sys._getframe(1))
-            )
-            switched_off.site = monitor.sites.live() if monitor and is_programs else None
+            switched_off.cuts = ()
+            if monitor and not (monitor.thread.in_optimizer or _is_own(sys._getframe(1))):
+                switched_off.cuts = (Cut("no_grad", monitor.sites.live()),)
         return result
 
     return noticed
