@@ -117,21 +117,19 @@ class Cuts:
         self._tag.set(weight, (Cut("frozen", self._monitor.sites.live()),))
 
     def _computed(self, call: Call) -> None:
-        site, values = call.site, call.values
-        if site is None or (
-            values is not None and self.reach is None and self._is_simple(call, values)
-        ):
+        site, results = call.site, call.results
+        if site is None or (results and self.reach is None and self._is_simple(call, results)):
             return
         if not self._monitor.thread.in_optimizer:
             self._follow(call, site)
 
-    def _is_simple(self, call: Call, result: Tensor) -> bool:
+    def _is_simple(self, call: Call, results: Sequence[Tensor]) -> bool:
         """Deal with nearly every op: one that stays in its graph, or hands on one operand's cuts."""
         attribute, found = self._tag.attribute, None
         for operand in call.args:
             if getattr(operand, "requires_grad", False):
                 if torch.is_grad_enabled():
-                    return result.is_floating_point()
+                    return results[0].is_floating_point() and results[-1].is_floating_point()
                 found = grad_mode.switched_off.cuts
                 if not found:
                     return False
@@ -147,7 +145,9 @@ class Cuts:
                     type(operand) is list and not _are_sizes(operand)
                 ):
                     return False
-        if found:
+        if call.info.written:
+            return False
+        for result in results if found else ():
             setattr(result.untyped_storage(), attribute, found)
         return not self._is_rerun
 

@@ -26,6 +26,8 @@ from torchsan.findings import Remark
 CODE = "saved-tensor-overwritten"
 KEPT_WRITES = 64
 """Of each storage; and of so many storages, the writes can be found without the tensor."""
+FIRST_STEPS = 4
+"""After these, `watch` takes it that an optimizer steps at the same line."""
 
 _FIGURES = re.compile(
     r"\[(?P<shape>[\d, ]*)\]\].* version (?P<now>\d+); expected version (?P<saved>\d+)"
@@ -69,7 +71,13 @@ class Overwrites:
                 del writes[next(iter(writes))]
 
     def _updated(self, event: events.UpdateEnded) -> None:
-        self._updates[event.optimizer] = self._monitor.sites.live()
+        monitor = self._monitor
+        if (
+            monitor.sees_ops
+            or monitor.session.step < FIRST_STEPS
+            or event.optimizer not in self._updates
+        ):
+            self._updates[event.optimizer] = monitor.sites.live(3)
 
     def explain(self, text: str, roots: list[Tensor]) -> Verdict | None:
         if (figures := _FIGURES.search(text)) is None:

@@ -57,7 +57,7 @@ class Passes:
     def _backward_starts(self, event: events.BackwardStarts) -> None:
         monitor, roots = self._monitor, list(map(weakref.ref, event.roots))
         number, step = autograd.next_sequence_number(), monitor.session.step
-        self.latest.append(Pass(monitor.sites.live(), number, step, event.keeps_graph, roots))
+        self.latest.append(Pass(monitor.sites.live(5), number, step, event.keeps_graph, roots))
 
     def _call_starts(self, event: events.CallStarts) -> None:
         self._call_began = None if event.is_backward else autograd.next_sequence_number()
@@ -65,4 +65,4 @@ class Passes:
     def _call_ended(self, event: events.CallEnded) -> None:
         first, end = self._call_began, autograd.next_sequence_number()
         if first is not None and end > first and not self._monitor.sees_ops:
-            self._unseen.append((first, end, self._monitor.sites.live()))
+            self._unseen.append((first, end, self._monitor.sites.live(5)))

@@ -40,7 +40,7 @@ class Sampling:
 
     def _backward_ended(self, event: events.BackwardEnded) -> None:
         self._backward_passes += 1
-        self._turn()
+        self._turn(STRIDE if self._backward_passes < 128 else 2 * STRIDE)
 
     def _layer_ran(self, call: Call) -> None:
         if call.site is not None and not self._monitor.thread.inside:
@@ -52,14 +52,14 @@ class Sampling:
 
     def _ran(self, layer: int) -> None:
         if layer in self._layers:
-            self._turn()
+            self._turn(STRIDE)
         self._layers.add(layer)
 
-    def _turn(self) -> None:
+    def _turn(self, stride: int) -> None:
         self._layers.clear()
         self._turns += 1
         turns, is_awaited = self._turns, self._leaks.awaits_census(self._turns)
-        if turns % STRIDE == 0 or turns & (turns - 1) == 0 or is_awaited:
+        if turns % stride == 0 or turns & (turns - 1) == 0 or is_awaited:
             with self._monitor.checking():
                 if self._has_risen() or is_awaited:
                     self._leaks.take_census(sys._getframe(), self.now)
