@@ -108,3 +108,21 @@ def test_unloading_switches_it_off(execute):
     execute("%load_ext torchsan")
     assert (plain.status, plain.stderr) == ("ok", "")
     assert execute(NAN_LOSS).status == "error"
+
+
+def test_a_write_in_an_earlier_cell_than_the_backward_pass(execute):
+    execute("saved = torch.ones(2, requires_grad=True).exp()\nsaved += 1")
+    error = execute("saved.sum().backward()").error
+    assert "saved-tensor-overwritten" in error
+    assert "| saved += 1" in error
+
+
+def test_a_leak_in_a_cell(execute):
+    cell = execute("""
+        layer, scores = torch.nn.Linear(1, 1024), []
+        for _ in range(40):
+            scores.append(layer(torch.ones(256, 1)).relu().sum())
+        del scores
+    """)
+    assert "graph-kept" in cell.stderr
+    assert "`scores` keeps" in " ".join(cell.stderr.split())

@@ -68,6 +68,18 @@ def forced_to_require_grad(net, x):
     return loss.requires_grad_()
 
 
+def matrix_from_scalars(net, x):
+    angle = 0 * (net.encoder.weight.sum() + net.encoder.bias.sum())
+    cos, sin = angle.cos(), angle.sin()
+    rotation = torch.tensor([[cos, -sin], [sin, cos]])  # culprit
+    return (net.head(x)[:, :2] @ rotation).square().mean()
+
+
+def sampled(net, x):
+    code = torch.distributions.Normal(net.encoder(x), 1.0).sample()  # culprit
+    return net.head(code).square().mean()
+
+
 def beside_frozen_weights(net, x):
     net.teacher.requires_grad_(False)
     with torch.no_grad():  # culprit
@@ -84,6 +96,8 @@ def beside_frozen_weights(net, x):
         through_numpy,
         new_leaf,
         forced_to_require_grad,
+        matrix_from_scalars,
+        sampled,
         beside_frozen_weights,
     ],
 )
@@ -92,6 +106,39 @@ def test_weights_behind_a_cut(loss, level):
     assert (finding.code, finding.severity) == ("weights-cut-off", "warning")
     assert mark(finding.location) == "culprit"
     assert finding.details["weights"][:2] == ["encoder.weight", "encoder.bias"]
+
+
+def test_of_two_detaches_in_a_gan_the_generators_is_blamed(level):
+    def program():
+        generator, critic = nn.Linear(2, 2), nn.Linear(2, 1)
+        optimizers = [torch.optim.SGD(each.parameters()) for each in (critic, generator)]
+        for _ in range(4):
+            fake = generator(torch.randn(4, 2))
+            critic(fake.detach()).mean().backward()
+            optimizers[0].step()
+            (-critic(fake.detach())).mean().backward()  # culprit
+            optimizers[1].step()
+            critic.zero_grad()
+
+    [finding] = (each for each in findings_of(program, level=level) if each.family == "autograd")
+    assert mark(finding.location) == "culprit"
+
+
+def test_weights_that_are_read_into_a_new_tensor(level):
+    def program():
+        scale, shift, layer = (
+            nn.Parameter(torch.tensor(0.3)),
+            nn.Parameter(torch.rand(2)),
+            nn.Linear(2, 1),
+        )
+
+        def loss():
+            return layer(torch.tensor([scale, shift[1]])).square().sum()  # culprit
+
+        trained([scale, shift, *layer.parameters()], loss, steps=4)
+
+    [finding] = findings_of(program, level=level)
+    assert (mark(finding.location), finding.details["count"]) == ("culprit", 2)
 
 
 def test_whole_layers_under_no_grad_are_only_a_note(level):
@@ -111,6 +158,11 @@ def penalty_on_data(net, x):
 def penalty_as_a_number(net, x):
     penalty = sum(weight.norm().item() for weight in net.head.parameters())  # culprit
     return task(net, x) + 0.1 * penalty
+
+
+def penalty_in_numpy(net, x):
+    array = net.head.weight.detach().numpy()  # culprit
+    return task(net, x) + float(abs(array).sum())
 
 
 def stacked_terms(net, x):
@@ -143,6 +195,7 @@ def after_a_warm_up(net, x):
     [
         penalty_on_data,
         penalty_as_a_number,
+        penalty_in_numpy,
         stacked_terms,
         perceptual_loss,
         gradient_penalty,

@@ -116,6 +116,17 @@ def episode():
     trained(net.parameters(), lambda: sum([net(batch()).mean() for _ in range(TURNS)]), steps=2)
 
 
+def episode_with_a_side_result():
+    net, shown = Net(), []
+
+    def turn():
+        output = net(batch())
+        shown.append(output.amax())
+        return output.mean()
+
+    trained(net.parameters(), lambda: sum([turn() for _ in range(TURNS)]))
+
+
 def unrolled_inner_loop():
     weight = fast = torch.ones(1, 1024, requires_grad=True)
     for _ in range(TURNS):
@@ -153,6 +164,7 @@ def large_inputs_between_updates():
     [
         replay_buffer,
         episode,
+        episode_with_a_side_result,
         unrolled_inner_loop,
         rows_that_cover_their_tensor,
         outputs_after_their_backward,

@@ -1,8 +1,7 @@
 """Tags each value that is cut from an autograd graph, and the values that are computed from it."""
 
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,26 +11,13 @@ from torchsan._compat import autograd, dispatch, graphs
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import covers_storage, is_plain, tensors_in
 from torchsan.checks.autograd import grad_mode
-from torchsan.checks.autograd.kinds import Cut
+from torchsan.checks.autograd.kinds import Cut, Marks, merged
 from torchsan.checks.autograd.reach import Reach
+from torchsan.checks.autograd.round_trips import Read, RoundTrips
 from torchsan.core import events, places
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
-
-MOST_CUTS = 4
-KEPT_READS = 256
-
-Marks = tuple[Cut, ...]
-
-
-class Read(NamedTuple):
-    """Numbers that had a graph have left PyTorch."""
-
-    value: float | None
-    site: Site
-    cuts: Marks
-    node: int | None = None
 
 
 def _computes(info: OpInfo) -> bool:
@@ -48,34 +34,18 @@ def has_gradient(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def merged(cuts: Iterable[Cut]) -> Marks:
-    """One cut for each site, in the order of the operands."""
-    found: dict[Site, Cut] = {}
-    for cut in cuts:
-        other = found.setdefault(cut.site, cut)
-        if other.weights | cut.weights != other.weights or cut.step > other.step:
-            weights, near = other.weights | cut.weights, other.near | cut.near
-            found[cut.site] = cut._replace(
-                weights=weights, near=near, step=max(cut.step, other.step)
-            )
-    return tuple(found.values())[:MOST_CUTS]
-
-
 class Cuts:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._tag = monitor.tags.declare("cuts", travels=True)
-        self.reads: deque[Read] = deque(maxlen=KEPT_READS)
-        """Since the last backward pass."""
+        self.trips = RoundTrips(monitor)
         self.reach: Reach | None = None
         """Set during an inspection."""
         self.on_graph_op: Callable[[Call, list[Tensor]], None] | None = None
         """During an inspection, gets each op that makes a node, with its operands."""
-        self._scalars: deque[tuple[Tensor, Site, int]] = deque(maxlen=KEPT_READS)
         self._call_inputs: Any = None
         self._is_rerun = monitor.session.is_trial
         self._gradient: Cut | None = None
-        self._last_pass_ended = autograd.next_sequence_number()
         self._last_in_model: dict[str, Marks] = {}
         monitor.share(grad_mode.patch)
         monitor.rules.after(_computes, self._computed)
@@ -167,7 +137,8 @@ class Cuts:
             discrete = [each for each in results if not has_gradient(each)]
             if len(discrete) < len(results) and self.on_graph_op is not None:
                 self.on_graph_op(call, operands)
-                self._keep_scalar(call, site)
+                if self.reach is not None and call.values is not None and call.values.numel() == 1:
+                    self.trips.note_scalar(call.values, site, self.reach.weights(live))
             results = discrete
             if discrete:
                 name = call.info.name.replace("_to_copy", "to")
@@ -204,7 +175,7 @@ class Cuts:
             self._mark([tensor], (self.cut(kind, site, [tensor]),), site)
 
     def _read_as_number(self, call: Call) -> None:
-        if call.site is not None and isinstance(call.result, float):
+        if call.site is not None and isinstance(call.result, int | float):
             self._note_read(call.args[0], "number", call.result, call.site)
 
     def _read(self, event: events.ValueRead) -> None:
@@ -222,51 +193,14 @@ class Cuts:
                 node = autograd.sequence_number(made_by)
         elif cuts[0].kind == "detach" and cuts[0].site.line == site.line:
             cuts = (cuts[0]._replace(kind=kind), *cuts[1:])
-        self.reads.append(Read(value, site, cuts, node))
-
-    def _keep_scalar(self, call: Call, site: Site) -> None:
-        """`torch.tensor([a, b])` reads `a` and `b` with no op, so only their values can tell."""
-        if self.reach is not None and call.values is not None and call.values.numel() == 1:
-            live = [each for each in tensors_in(call.args) if each.requires_grad]
-            self._scalars.append((call.values.detach(), site, self.reach.weights(live)))
+        self.trips.reads.append(Read(value, site, cuts, node))
 
     def _arrived(self, call: Call) -> None:
         tensor, site = call.result, call.site
-        if site is None or not tensor.is_floating_point() or self._monitor.thread.in_optimizer:
+        if site is None or self._monitor.thread.in_optimizer or not tensor.is_floating_point():
             return
-        cuts = self._read_before(tensor, site) if self.reads or self._scalars else ()
-        if not cuts and self._monitor.batches.pinned is None and tensor.numel() <= KEPT_READS:
-            made = Cut("guess", site, step=self._monitor.session.step)
-            cuts = (made,) if autograd.next_sequence_number() > self._last_pass_ended else ()
-        if cuts:
+        if cuts := self.trips.cuts_of(tensor, site):
             self._mark([tensor], cuts, site)
-
-    def _read_before(self, tensor: Tensor, site: Site) -> Marks:
-        """The cuts of the numbers that the program has read, and now brings back in."""
-        if (
-            tensor.numel() <= KEPT_READS
-            and tensor.is_cpu
-            and dispatch.stored_values(tensor) is tensor
-        ):
-            # A whole number may well be equal by chance.
-            values = {
-                value for value in dispatch.tolist(tensor.flatten()) if not value.is_integer()
-            }
-            cuts = [cut for read in self.reads if read.value in values for cut in read.cuts]
-            step = self._monitor.session.step
-            for scalar, source, weights in self._scalars if values and not cuts else ():
-                if dispatch.item(scalar) in values:
-                    cuts.append(Cut("number", site, "", source, weights, step=step))
-            if cuts or not values:
-                return merged(cuts)
-        here = site.location
-        for read in reversed(self.reads):
-            there = read.site.location
-            if here and there and (here.file, here.function) == (there.file, there.function):
-                # What happened to the numbers in between is not known.
-                is_sure = read.value is None
-                return read.cuts if is_sure else tuple(c._replace(weights=0) for c in read.cuts)
-        return ()
 
     def _backward_starts(self, event: events.BackwardStarts) -> None:
         if not event.into_grad:
@@ -274,9 +208,7 @@ class Cuts:
 
     def _backward_ended(self, event: events.BackwardEnded) -> None:
         if self._gradient is None:
-            self.reads.clear()
-            self._scalars.clear()
-            self._last_pass_ended = autograd.next_sequence_number()
+            self.trips.start_anew()
             return
         marks, self._gradient = (self._gradient,), None
         with self._monitor.checking():
@@ -286,7 +218,7 @@ class Cuts:
 
     def end_inspection(self) -> None:
         self.reach = self.on_graph_op = None
-        self._scalars.clear()
+        self.trips.forget_scalars()
 
     def _call_starts(self, event: events.CallStarts) -> None:
         self._call_inputs = None if event.is_backward else event

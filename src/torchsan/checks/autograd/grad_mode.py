@@ -40,18 +40,20 @@ def _noticing(switch: Callable[..., Any]) -> Callable[..., Any]:
         if was_on != torch.is_grad_enabled() and not is_compiling():
             monitor = active() if was_on else None
             switched_off.cuts = ()
-            if monitor and not (monitor.thread.in_optimizer or _is_own(sys._getframe(1))):
-                switched_off.cuts = (Cut("no_grad", monitor.sites.live()),)
+            if monitor and not monitor.thread.in_optimizer:
+                file = _file_of_caller(sys._getframe(1))
+                if not places.is_own(file):  # A rerun puts the mode back as it was.
+                    kind = "sample" if places.is_in("torch/distributions", file) else "no_grad"
+                    switched_off.cuts = (Cut(kind, monitor.sites.live(2)),)
         return result
 
     return noticed
 
 
-def _is_own(frame: FrameType) -> bool:
-    """Whether a rerun puts the mode back as it was."""
+def _file_of_caller(frame: FrameType) -> str:
     while frame.f_back and frame.f_code.co_filename in _SWITCHES:
         frame = frame.f_back
-    return places.is_own(frame.f_code.co_filename)
+    return frame.f_code.co_filename
 
 
 _SWITCHES = (inspect.getfile(torch.no_grad), inspect.getfile(ExitStack))

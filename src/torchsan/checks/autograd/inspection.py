@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 
 from torchsan._compat import autograd, graphs
 from torchsan.checks.autograd import terms
-from torchsan.checks.autograd.cuts import Cuts, Marks
+from torchsan.checks.autograd.cuts import Cuts
+from torchsan.checks.autograd.kinds import Marks
 from torchsan.checks.autograd.reach import Reach
 from torchsan.checks.autograd.untrained import Untrained
 from torchsan.core import events, optimizers
@@ -110,7 +111,8 @@ class Inspection:
         if due or reach is not None:
             self._is_wanted |= untrained.find(event.optimizer, self._has_flat_op)
         if reach is not None:
-            joins = [(join.op, cut) for join in self._in_loss for cut in join.cuts]
+            # The latest first: in a GAN, the same cut is meant in the other network's loss.
+            joins = [(join.op, cut) for join in reversed(self._in_loss) for cut in join.cuts]
             joins = [(op, cut) for op, cut in joins if cut.site.line not in self._terms.reported]
             untrained.blame(event.optimizer, joins, self._reached, reach)
         if untrained.suspects:
@@ -123,6 +125,9 @@ class Inspection:
             self._is_wanted, self._updates_left = False, STEPS * len(self._untrained)
             self._last_op = self._monitor.ops_seen + MOST_OPS
             cuts.reach, cuts.on_graph_op = cuts.reach or Reach(), self._graph_op
+        if cuts.reach is not None and event.optimizer in self._untrained:
+            idle = self._untrained[event.optimizer].idle_among(event.optimizer)
+            cuts.trips.note_weights(idle, cuts.reach)
         if self._updates_left:
             self._updates_left -= 1
             self._monitor.events.notify(events.OpsWanted())

@@ -1,8 +1,11 @@
 """The ways in which a value is cut from its autograd graph."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torchsan.core.sites import Site
+
+MOST_CUTS = 4
 
 
 class Kind(NamedTuple):
@@ -43,6 +46,7 @@ KINDS = {
         "through a layer that is only frozen",
         1,
     ),
+    "sample": Kind("`sample`", "draw with `rsample`, through which gradients pass"),
     "function": Kind(
         "a custom function or checkpoint with no input that requires grad",
         "for a checkpoint, pass `use_reentrant=False`; for a function, give the weights to `apply`",
@@ -73,7 +77,7 @@ class Cut(NamedTuple):
     """During an inspection: a bit for each leaf that the gradient would have reached."""
     near: frozenset[int] = frozenset()
     """During an inspection: the nodes just before the cut."""
-    step: int = 0
+    step: int = -1
 
     @property
     def words(self) -> str:
@@ -82,3 +86,19 @@ class Cut(NamedTuple):
     @property
     def hint(self) -> str:
         return KINDS[self.kind].hint.format(op=self.op)
+
+
+Marks = tuple[Cut, ...]
+
+
+def merged(cuts: Iterable[Cut]) -> Marks:
+    """One cut for each site, in the order of the operands."""
+    found: dict[Site, Cut] = {}
+    for cut in cuts:
+        other = found.setdefault(cut.site, cut)
+        if other.weights | cut.weights != other.weights or cut.step > other.step:
+            weights, near = other.weights | cut.weights, other.near | cut.near
+            found[cut.site] = cut._replace(
+                weights=weights, near=near, step=max(cut.step, other.step)
+            )
+    return tuple(found.values())[:MOST_CUTS]

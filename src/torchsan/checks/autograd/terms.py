@@ -8,8 +8,9 @@ from torch import Tensor
 
 from torchsan._compat import graphs
 from torchsan._compat.autograd import sequence_number
-from torchsan.checks.autograd.cuts import Cuts, Read
+from torchsan.checks.autograd.cuts import Cuts
 from torchsan.checks.autograd.kinds import Cut
+from torchsan.checks.autograd.round_trips import Read
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.origins import Origin
@@ -80,14 +81,20 @@ class Terms:
     def _read_as(self, term: Term, in_graph: set[int]) -> tuple[Cut, ...]:
         """A number is known to come from a read if both change from step to step, in proportion."""
         by_site: dict[Site, list[Read]] = defaultdict(list)
-        for read in self._cuts.reads if term.number else ():
-            if read.value is not None and read.node not in in_graph:
+        for read in self._cuts.trips.reads if term.number else ():
+            if read.node not in in_graph:
                 by_site[read.site].append(read)
-        for site, reads in by_site.items():
+        for site, reads in reversed(by_site.items()):
             total = sum(read.value or 0.0 for read in reads)
             number, before = self._numbers.get((term.site, site), (term.number, total))
             self._numbers[term.site, site] = term.number, total
-            if number != term.number and math.isclose(number * total, term.number * before):
+            # What became of an array is not known, and its total counts as 0.
+            is_known = reads[0].value is None or total != 0
+            if (
+                is_known
+                and number != term.number
+                and math.isclose(number * total, term.number * before)
+            ):
                 return reads[0].cuts
         return ()
 

@@ -19,7 +19,7 @@ from torchsan.findings import Remark
 from torchsan.findings.words import counted
 
 MOST_NAMES = 4
-_STOPS = ("detach", "data", "no_grad")
+_STOPS = ("detach", "data", "no_grad", "sample")
 _COMPARES = ("sub", "mul", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 """A stopped value that enters the graph by one of these is a target or a weight for the loss."""
 _MAY_BE_MEANT = Remark(
@@ -92,11 +92,14 @@ class Untrained:
                 )
         return bool(self._idle - before)
 
+    def idle_among(self, optimizer: Optimizer) -> list[Tensor]:
+        return [weight for weight in optimizers.parameters(optimizer) if id(weight) in self._idle]
+
     def blame(
         self, optimizer: Optimizer, joins: list[tuple[str, Cut]], reached: int, reach: Reach
     ) -> None:
         taken = {key for suspect in self.suspects for key in suspect.names}
-        idle = [w for w in optimizers.parameters(optimizer) if id(w) in self._idle - taken]
+        idle = [weight for weight in self.idle_among(optimizer) if id(weight) not in taken]
         idle = [weight for weight in idle if not reach.bit(weight) & reached]
         cuts = [cut for op, cut in joins if not (cut.kind in _STOPS and op.startswith(_COMPARES))]
         for cut in sorted(cuts, key=lambda cut: KINDS[cut.kind].rank) if idle else ():

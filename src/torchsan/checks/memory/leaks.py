@@ -29,6 +29,7 @@ MOST_PASSES = 64
 """The same, in backward passes, for a loop that updates its weights by hand."""
 IN_EVALUATION = 256 << 20
 """A graph of a model in eval mode is not waited for once it has grown by so much."""
+SAMPLED_NODES = 256
 
 Key = tuple[str, str, str]
 
@@ -49,6 +50,8 @@ class _Waiting:
 
     found: Draft
     growth: Growth
+    nodes: list[int]
+    """A sample of the graph's."""
     passes: int = 0
 
     def draft(self) -> Draft:
@@ -148,7 +151,8 @@ class Leaks:
         monitor, growth, key = self._monitor, grown.growth, grown.key
         here = monitor.sites.live()
         draft = self.draft(grown, usage, here)
-        waiting = self._waiting[key] = _Waiting(draft, growth)
+        sample = sorted(grown.numbers)[:: len(grown.numbers) // SAMPLED_NODES | 1]
+        waiting = self._waiting[key] = _Waiting(draft, growth, sample)
         monitor.reporter.hold((Leaks, key), waiting, "end")
         if not draft.fault.label and key not in self._asked and not monitor.sees_ops:
             # The line is inside a model that `watch` does not see into.
@@ -191,7 +195,8 @@ class Leaks:
             nodes = graphs.walk(root.grad_fn for root in event.roots)
             numbers = numbers or set(map(autograd.sequence_number, nodes))
             waiting.passes += 1
-            if growth.node in numbers:
+            # The holder may keep a side result of the graph that the pass goes through.
+            if 4 * len(numbers.intersection(waiting.nodes)) > len(waiting.nodes):
                 del self._waiting[key]
                 self._growths.pop(key, None)
                 self._monitor.reporter.dismiss((Leaks, key))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchsan._compat import dispatch, graphs
 from torchsan._compat.autograd import sequence_number
+from torchsan._compat.tensors import tensors_in
 from torchsan.checks.memory.census import Holder
 
 NODE_BYTES = 500
@@ -78,6 +79,7 @@ class Usage:
                 numbers.add(sequence_number(node))
             if node not in self._saved:
                 held = [each.tensor for each in graphs.saved_by(node)] if leaf is None else [leaf]
+                held += tensors_in(getattr(node, "__dict__", None))  # A custom function's context.
                 self._saved[node] = [b for b in distinct(held) if b.key not in self._shown]
             blocks.update((block.key, block) for block in self._saved[node])
         return Graph(numbers, list(blocks.values()))
