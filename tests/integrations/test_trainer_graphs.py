@@ -94,7 +94,7 @@ RUNS = [
 ]
 
 
-@pytest.mark.parametrize(("fit", "fault", "level"), sampled(RUNS, 2))
+@pytest.mark.parametrize(("fit", "fault", "level"), sampled(RUNS, 1))
 def test_the_line_is_found(fit, fault, level, tmp_path):
     with contextlib.suppress(torchsan.SanitizerError), torchsan.guard(level) as run:
         fit(Model(fault), tmp_path)

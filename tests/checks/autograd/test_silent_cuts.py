@@ -75,7 +75,7 @@ def matrix_from_scalars(net, x):
     return (net.head(x)[:, :2] @ rotation).square().mean()
 
 
-def sampled(net, x):
+def drawn_without_rsample(net, x):
     code = torch.distributions.Normal(net.encoder(x), 1.0).sample()  # culprit
     return net.head(code).square().mean()
 
@@ -97,7 +97,7 @@ def beside_frozen_weights(net, x):
         new_leaf,
         forced_to_require_grad,
         matrix_from_scalars,
-        sampled,
+        drawn_without_rsample,
         beside_frozen_weights,
     ],
 )

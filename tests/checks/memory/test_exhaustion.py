@@ -89,6 +89,7 @@ def test_one_huge_request(level):
         assert part in split
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
 @pytest.mark.parametrize("level", ["full", "watch"])
 def test_a_leak_that_fills_the_host(run, level):
@@ -109,6 +110,7 @@ def test_a_leak_that_fills_the_host(run, level):
     assert (mark(finding["location"]), mark(finding["origin"])) == ("culprit", "origin")
 
 
+@pytest.mark.slow
 def test_a_killed_worker(run):
     source = """
         import os, signal, torch

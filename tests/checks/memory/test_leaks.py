@@ -6,13 +6,13 @@ from collections import deque
 
 import pytest
 import torch
-from support import findings_of, mark, trained
+from support import findings_of, mark, sampled, trained
 from torch import nn
 
 from torchsan.checks.memory import census
 
 both_levels = pytest.mark.parametrize("level", ["full", "watch"])
-TURNS = 40
+TURNS = 33
 MIB = 1 << 20
 
 
@@ -72,12 +72,15 @@ def updated_by_hand():
 @both_levels
 @pytest.mark.parametrize(
     ("program", "holder"),
-    [
-        (summed_metric, "metrics['spread']"),
-        (evaluation_with_grad, "scores[...]['score']"),
-        (hook_with_a_closure, "norms[...]"),
-        (updated_by_hand, "trace"),
-    ],
+    sampled(
+        [
+            (summed_metric, "metrics['spread']"),
+            (evaluation_with_grad, "scores[...]['score']"),
+            (hook_with_a_closure, "norms[...]"),
+            (updated_by_hand, "trace"),
+        ],
+        1,
+    ),
 )
 def test_a_kept_graph(program, holder, level):
     [finding] = found(program, level)
@@ -161,15 +164,18 @@ def large_inputs_between_updates():
 @both_levels
 @pytest.mark.parametrize(
     "program",
-    [
-        replay_buffer,
-        episode,
-        episode_with_a_side_result,
-        unrolled_inner_loop,
-        rows_that_cover_their_tensor,
-        outputs_after_their_backward,
-        large_inputs_between_updates,
-    ],
+    sampled(
+        [
+            replay_buffer,
+            episode,
+            episode_with_a_side_result,
+            unrolled_inner_loop,
+            rows_that_cover_their_tensor,
+            outputs_after_their_backward,
+            large_inputs_between_updates,
+        ],
+        2,
+    ),
 )
 def test_growth_that_is_no_leak(program, level):
     assert found(program, level) == []

@@ -81,6 +81,10 @@ def _newest_edge(
 
 def _carried(passes: Passes, edge: Edge, first: Pass | None, this: Pass, recurs: bool) -> Verdict:
     maker, user = passes.maker_of(edge[0]), passes.maker_of(edge[1])
+    if maker and user and not maker.is_exact:
+        callers = [(place.file, place.line) for place in user.site.stack]
+        if user.is_exact and maker.site.line in callers:
+            maker = None  # The model keeps it, and the line that uses it says more than its call.
     state = "if it is a state or a running total, cut it off after each step: `h = h.detach()`"
     once = "if it is computed once from weights that train, move that into the loop"
     remarks = [Remark("origin", "its graph was freed by", first.site.location)] if first else []

@@ -43,7 +43,7 @@ def _noticing(switch: Callable[..., Any]) -> Callable[..., Any]:
             if monitor and not monitor.thread.in_optimizer:
                 file = _file_of_caller(sys._getframe(1))
                 if not places.is_own(file):  # A rerun puts the mode back as it was.
-                    kind = "sample" if places.is_in("torch/distributions", file) else "no_grad"
+                    kind = "sample" if places.is_in("torch.distributions", file) else "no_grad"
                     switched_off.cuts = (Cut(kind, monitor.sites.live(2)),)
         return result
 
