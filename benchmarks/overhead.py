@@ -41,13 +41,16 @@ def step_time(step: Callable[[], None], steps: int, device: str) -> float:
 
 
 def measure(name: str, device: str, turns: int) -> tuple[float, list[float]]:
-    step = workloads.build(name, device)
+    step = guarded = workloads.build(name, device)
+    if name.endswith("compiled"):
+        # Only a graph that is compiled under a guard has the checks.
+        guarded = workloads.build(name, device, dynamic=False)
     steps = max(1, int(TURN_SECONDS / step_time(step, 2, device)))
 
     def turn(setting: str) -> float:
         # A guard around compiled code says each time what it could not see.
         with contextlib.redirect_stderr(io.StringIO()), SETTINGS[setting]():
-            return step_time(step, steps, device)
+            return step_time(guarded if setting in ("watch", "full") else step, steps, device)
 
     return rounds.compare(turns, *(functools.partial(turn, setting) for setting in SETTINGS))
 

@@ -41,8 +41,10 @@ class Decoder(nn.Module):
         return self.scores(hidden).view(-1, VOCABULARY)
 
 
-def build(name: str, device: str = "cpu", *, ddp: bool = False) -> Callable[[], None]:
-    """A function that takes one AdamW step of the workload."""
+def build(
+    name: str, device: str = "cpu", *, ddp: bool = False, dynamic: bool | None = None
+) -> Callable[[], None]:
+    """A function that takes one AdamW step of the workload. Each `dynamic` has a graph of its own."""
     torch.manual_seed(0)
     model: nn.Module
     with torch.device(device):
@@ -58,7 +60,7 @@ def build(name: str, device: str = "cpu", *, ddp: bool = False) -> Callable[[], 
             labels = batch.view(-1)
     if ddp:
         model = nn.parallel.DistributedDataParallel(model)
-    forward = torch.compile(model) if name.endswith("compiled") else model
+    forward = torch.compile(model, dynamic=dynamic) if name.endswith("compiled") else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
     def step() -> None:

@@ -89,6 +89,11 @@ def test_the_fields_of_a_finding():
     assert [field.name for field in dataclasses.fields(torchsan.Finding)] == fields.split()
 
 
+def test_pytest_flags(pytestconfig):
+    for name in ("torchsan", "torchsan-strict", "torchsan-report"):
+        assert pytestconfig.getoption(f"--{name}", "missing") != "missing"
+
+
 def test_commands_and_flags():
     flags = {
         name: " ".join(flag for each in command.params for flag in each.opts if flag[0] == "-")

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
@@ -47,6 +47,10 @@ class Rule(ABC):
         An accelerator then needs fewer launches than for `broken` and `harmless`.
         """
         return None
+
+    def with_copy(self, copy: Tensor) -> Self:
+        """The rule as it is kept until the read."""
+        return replace(self, subject=copy)
 
     def cpu_raises(self) -> bool:
         """Whether the CPU kernel safely refuses this subject, so that it can be asked for its error."""

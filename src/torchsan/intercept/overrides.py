@@ -1,6 +1,5 @@
 """Checks preconditions in front of the kernels themselves: at both levels, and in every thread."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
@@ -155,7 +154,7 @@ def _deferred(
     copy = values.detach().clone()
     copy = copy if values is subject else copy.expand_as(subject)
     shapes = _map_tensors(call, lambda t: copy if t is subject else _stand_in(t))
-    kept = dataclasses.replace(rule, subject=copy)
+    kept = rule.with_copy(copy)
 
     def then(least: float, most: float) -> None:
         if least < low or most > high:

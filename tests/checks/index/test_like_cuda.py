@@ -9,6 +9,7 @@ from support import error_of, findings_of
 from torch._subclasses import FakeTensorMode
 
 import torchsan.checks.index  # noqa: F401 (it fills the table)
+from torchsan.core.oplog import OpLog
 from torchsan.core.preconditions import table
 
 aten, T = torch.ops.aten, torch.tensor
@@ -133,3 +134,19 @@ def test_the_grouped_kernel_gets_harmless_ends_for_bad_or_unaligned_ones():
         fault = rule(ends).fault()
         assert (fault.severity, words in fault.message) == ("error", True)
         assert rule(rule(ends).harmless().tolist()).holds()
+
+
+def test_a_size_in_a_hint_covers_the_whole_batch_on_an_accelerator_too(monkeypatch):
+    monkeypatch.setattr(OpLog, "defer_on_cpu", True)
+    batch = T([[8, 11], [1, 2]])
+    finding = error_of(lambda: F.embedding(batch[:, 0], torch.zeros(8, 4)))
+    assert "`nn.Embedding(12, 4)`" in finding.hint
+
+
+def test_a_program_can_catch_what_cuda_raises_on_the_host(monkeypatch):
+    def program():
+        with pytest.raises(RuntimeError, match="non-negative"):
+            T([1, -1]).bincount()
+
+    monkeypatch.setattr(OpLog, "defer_on_cpu", True)
+    assert [each.severity for each in findings_of(program)] == ["note"]

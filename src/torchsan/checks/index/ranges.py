@@ -1,11 +1,13 @@
 """The rule that most kernels share: integers that must lie below a bound."""
 
 import functools
+import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from torchsan._compat.tensors import covers_storage
 from torchsan.checks.index.causes import Cause, Overrun, likely_cause
@@ -37,6 +39,7 @@ class InRange(EachElement, IndexRule):
     shape: Sequence[int] = ()
     """With `dim`, the tensor that is indexed."""
     dim: int = 0
+    whole: weakref.ref[UntypedStorage] | None = field(default=None, kw_only=True)
 
     @property
     def least(self) -> int:
@@ -91,16 +94,23 @@ class InRange(EachElement, IndexRule):
             details=offence.details,
         )
 
-    def _highest_around(self) -> int | None:
-        """The highest value in the tensor that the subject is a slice of."""
+    def with_copy(self, copy: Tensor) -> Self:
+        whole = self._whole()
+        return replace(self, subject=copy, whole=None if whole is None else weakref.ref(whole))
+
+    def _whole(self) -> UntypedStorage | None:
+        """The storage that the subject is a slice of."""
         values = self.subject
         # Labels that are one column of a table have nothing to do with its other columns.
         is_column = 1 not in values.stride() and values.numel() > 1
         if covers_storage(values) or (is_column and self.use.code != "index-out-of-range"):
             return None
-        size = values.untyped_storage().nbytes() // values.element_size()
-        whole = values.detach().as_strided((size,), (1,), 0)
-        return int(self.used(whole.long()).max())
+        return values.untyped_storage()
+
+    def _highest_around(self) -> int | None:
+        if (whole := self.whole() if self.whole else self._whole()) is None:
+            return None
+        return int(self.used(self.subject.new_empty(0).set_(whole).long()).max())
 
     def used(self, values: Tensor) -> Tensor:
         """Any values of this kind, with 0 for those that mark something else."""
