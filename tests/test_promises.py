@@ -55,6 +55,12 @@ CODES = {
     "shape": """
         device-mismatch dtype-mismatch shape-mismatch silent-broadcast
     """,
+    "training": """
+        checkpoint-not-loaded diverging-loss evaluation-in-train-mode future-leak
+        gradients-not-zeroed ineffective-mask misplaced-clipping parameter-remade repeated-data
+        samples-mixed sentinel-as-index softmax-of-one-value training-in-eval-mode
+        untrained-weights update-without-gradients wrong-loss-input zero-learning-rate
+    """,
 }
 
 
@@ -70,7 +76,7 @@ def test_names():
         (
             "guard",
             "(level=None, fix=None, *, ignore=None, keep_going=None, shadow=None, "
-            "target=None, repro=None, rescue=None, full_from=None, strict=None)",
+            "target=None, repro=None, rescue=None, full_from=None, strict=None, probe=None)",
         ),
         ("ignore", "(*codes)"),
         ("preflight", "(model, loader)"),
@@ -101,7 +107,7 @@ def test_commands_and_flags():
     }
     assert flags == {
         "run": "--level --report --fix --repro --target --shadow --keep-going --full-from "
-        "--rescue --ignore --strict --pdb -m",
+        "--rescue --ignore --strict --probe --pdb -m",
         "explain": "--report",
         "codes": "",
     }
@@ -123,6 +129,7 @@ def test_settings():
         "opening-ops": 0,
         "hang-timeout": 30,
         "strict": True,
+        "probe": True,
     }
     loaded = dataclasses.astuple(Settings().updated(stored))
     assert json.loads(json.dumps(loaded)) == list(stored.values())

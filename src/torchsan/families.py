@@ -19,6 +19,7 @@ FAMILIES = {
     "torchsan.checks.autograd": "the autograd checks",
     "torchsan.checks.memory": "the memory checks",
     "torchsan.checks.shape": "the checks of sizes, dtypes and devices",
+    "torchsan.checks.training": "the training checks",
     "torchsan.checks.distributed": "the checks across ranks",
 }
 """In the order of their installation, each with the words for it when it has to stay off."""

@@ -36,6 +36,7 @@ class Settings:
     opening_ops: int = 50_000
     hang_timeout: float = 60
     strict: bool = False
+    probe: bool = False
 
     def updated(self, changes: Mapping[str, Any]) -> Settings:
         """A copy with `changes`, each checked. Names take `-` or `_`; None changes nothing."""
@@ -55,7 +56,7 @@ def _checked(name: str, value: Any) -> Any:
             require(value in LEVELS, " or ".join(map(repr, LEVELS)))
         case "target":
             require(value in TARGETS, " or ".join(map(repr, TARGETS)))
-        case "fix" | "shadow" | "keep-going" | "pdb" | "strict":
+        case "fix" | "shadow" | "keep-going" | "pdb" | "strict" | "probe":
             require(isinstance(value, bool), "true or false")
         case "full-from" | "opening-ops":
             require(type(value) is int and value >= 0, "a whole number from 0 up")

@@ -77,6 +77,12 @@ def loader_iterator() -> Any:
     return torch.utils.data.dataloader._BaseDataLoaderIter
 
 
+def loader_settings(iterator: Any) -> tuple[int, int, int | None]:
+    """The number of workers, their first seed, and the batch size."""
+    size = getattr(getattr(iterator, "_index_sampler", None), "batch_size", None)
+    return getattr(iterator, "_num_workers", 0), getattr(iterator, "_base_seed", 0), size
+
+
 def loader_state(iterator: Any) -> tuple[object, int]:
     """The dataset, and how many batches have been handed out in this epoch."""
     return iterator._dataset, iterator._num_yielded

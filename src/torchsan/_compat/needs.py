@@ -80,6 +80,17 @@ WATCH = (
     "torch:Tensor._base",
     "torch.nn.modules.loss:_Loss",
 )
+TRAINING = (
+    "torch.optim:Optimizer._patch_step_function",
+    "torch.optim.lr_scheduler:_enable_get_lr_call",
+    "torch.nn.utils.clip_grad:_clip_grads_with_norm_",
+    "torch.utils.data._utils.fetch:_MapDatasetFetcher",
+    "torch.nn.modules.batchnorm:_BatchNorm",
+    "torch.nn.modules.dropout:_DropoutNd",
+    "torch.autograd:_get_sequence_nr",
+    *_of("torch.autograd.graph:Node", "_sequence_nr _input_metadata"),
+    "torch:_C._EnableTorchFunction",
+)
 RANKS = (
     *_of("torch.distributed:distributed_c10d", "_update_default_pg _get_default_store"),
     "torch.nn.parallel:DistributedDataParallel._pre_forward",

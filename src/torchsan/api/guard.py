@@ -43,6 +43,7 @@ class guard:
         rescue: str | Path | None = None,
         full_from: int | None = None,
         strict: bool | None = None,
+        probe: bool | None = None,
     ) -> None:
         if callable(level):
             raise TypeError("as a decorator, guard needs parentheses: `@torchsan.guard()`")
@@ -58,6 +59,7 @@ class guard:
                 "rescue": rescue and str(rescue),
                 "full_from": full_from,
                 "strict": strict,
+                "probe": probe,
             }
         )
         self._session: Session | None = None

@@ -53,6 +53,9 @@ flag: dict[str, Any] = {"is_flag": True, "default": None}
 )
 @click.option("--strict", **flag, help="Let a warning end the run with status 66 too.")
 @click.option(
+    "--probe", **flag, help="Test whether samples depend on each other, or tokens on later ones."
+)
+@click.option(
     "--pdb", **flag, help="Open the debugger at the error, or where its NaN was produced."
 )
 @click.option("-m", "is_module", is_flag=True, help="PROGRAM is a module, as for `python -m`.")

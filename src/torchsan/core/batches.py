@@ -34,11 +34,19 @@ class Rows(NamedTuple):
         return Remark("batch", words + " (counted from 0)")
 
 
+class Loader(NamedTuple):
+    workers: int = 0
+    seed: int = 0
+    """A worker's seed is this and its id."""
+    batch_size: int | None = None
+
+
 @dataclass
 class Epoch:
     """One pass over a loader."""
 
     reads_ahead: bool
+    loader: Loader = Loader()  # noqa: RUF009
     fetched: int = 0
     backward_passes: int = 0
     sizes: tuple[int | None, ...] = ()

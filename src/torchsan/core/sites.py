@@ -152,6 +152,15 @@ class Site:
         inner._modules = [*map(weakref.ref, modules), *self._modules]
         return inner
 
+    @cached_property
+    def outside_modules(self) -> Site:
+        """Where the outermost module was called; else this site."""
+        module_call = autograd.module_call_code()
+        calls = [depth for depth, (code, _) in enumerate(self._frames) if code is module_call]
+        outer = Site(())
+        outer._frames, outer._ignored = self._frames[calls[-1] if calls else 0 :], self._ignored
+        return outer
+
     @property
     def line(self) -> tuple[str, int] | None:
         return (self.location.file, self.location.line) if self.location else None

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from torchsan._compat import dispatch, hooks
-from torchsan.core.batches import Batch, Epoch, size_of
+from torchsan.core.batches import Batch, Epoch, Loader, size_of
 from torchsan.core.events import BackwardEnded, BatchFetched
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched
@@ -45,7 +45,8 @@ def _next(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         epoch = _epochs.get(iterator)
         if epoch is None or handed_out == 0:
             caller = sys._getframe(1).f_globals.get("__name__", "")
-            epoch = _epochs[iterator] = Epoch(reads_ahead=caller.startswith("accelerate."))
+            loader = Loader(*hooks.loader_settings(iterator))
+            epoch = _epochs[iterator] = Epoch(caller.startswith("accelerate."), loader)
         batches = monitor.batches
         batches.epoch, batches.pinned = epoch, Batch(handed_out, None)
         monitor.look()

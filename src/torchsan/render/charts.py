@@ -21,6 +21,7 @@ LIMITS: dict[str, tuple[float, float, float]] = {
     **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1, 1) for bits in (8, 16, 32, 64)},
 }
 """A dtype's lowest and highest value, and its smallest above 0."""
+TITLES = {"loss": "Loss", "grad_norm": "Gradient norm"}
 LOG_SCALE_FROM = 100
 """A curve whose values span this ratio gets a logarithmic axis."""
 
@@ -44,8 +45,7 @@ class Curve:
     logarithmic: bool
 
 
-def curves(history: Sequence[Mapping[str, Any]]) -> list[Curve]:
-    titles = {"loss": "Loss", "grad_norm": "Gradient norm"}
+def curves(history: Sequence[Mapping[str, Any]], titles: Mapping[str, str] = TITLES) -> list[Curve]:
     steps = [as_float(row.get("step")) for row in history]
     found = []
     for key, title in titles.items():

@@ -10,7 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from torchsan.findings import Finding, Place, Report
-from torchsan.render import charts, details, terminal
+from torchsan.render import charts, details, health, terminal
 from torchsan.render.verdict import verdict
 
 
@@ -33,11 +33,14 @@ def _page() -> jinja2.Template:
 
 
 def to_html(report: Report) -> str:
+    panels = health.panels(report)
     return _page().render(
         report=report,
         verdict=verdict(report),
-        curves=charts.curves(details.rows(report.history)),
         memory=charts.memory_curves(report.series),
+        health=panels,
+        marks=health.marks(report),
+        curves=[] if panels else charts.curves(details.rows(report.history)),
         facts=terminal.facts,
         ranges=charts.ranges,
         rows=details.rows,

@@ -1,0 +1,216 @@
+"""Gradients that are never zeroed, and updates that have none."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchsan._compat import autograd, dispatch
+from torchsan.checks.training import calls
+from torchsan.checks.training.run import Known, Run, any_nonzero, listed
+from torchsan.core import events, optimizers
+from torchsan.core.sites import Site
+
+PATIENCE = 16
+"""So many updates have to show a mistake."""
+SAMPLED = 8
+
+Stamp = tuple[int, int | None]
+
+
+def _stamp(parameter: Tensor) -> Stamp | None:
+    gradient = parameter.grad
+    return None if gradient is None else (id(gradient), dispatch.version(gradient))
+
+
+@dataclass
+class _Stale:
+    applied: dict[int, Stamp | None] = field(default_factory=dict)
+    """By the parameter's place in the optimizer: the gradients that its last update left."""
+    added_to: set[int] = field(default_factory=set)
+    backward: Site | None = None
+    count: int = 0
+    clean_updates: int = 0
+    is_reported: bool = False
+
+
+class NotZeroed:
+    """A gradient that an update has applied is added to, and the same optimizer applies the sum."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._is_following = False
+        on = run.monitor.events.subscribe
+        on(events.BackwardStarts, self._before_backward)
+        on(events.BackwardEnded, self._after_backward)
+        on(events.UpdateStarts, self._before_update)
+        on(events.UpdateEnded, self._after_update)
+
+    def _followed(self) -> list[tuple[list[Tensor], _Stale]]:
+        states = [(each, known.state(_Stale)) for each, known in self._run.optimizers.items()]
+        followed = [(optimizers.parameters(each), state) for each, state in states if state.applied]
+        self._is_following = bool(followed)
+        return followed
+
+    def _before_backward(self, event: object) -> None:
+        for parameters, state in self._followed() if self._is_following else ():
+            left = {
+                place: stamp
+                for place, stamp in state.applied.items()
+                if place < len(parameters) and _stamp(parameters[place]) == stamp
+            }
+            # A write through `.data` does not show in the version.
+            is_whole = any_nonzero(parameters[place].grad for place in list(left)[-SAMPLED:])
+            state.applied = left if is_whole else {}
+
+    def _after_backward(self, event: object) -> None:
+        for parameters, state in self._followed() if self._is_following else ():
+            for place, stamp in state.applied.items():
+                if (now := _stamp(parameters[place])) != stamp:
+                    state.applied[place] = now
+                    state.added_to.add(place)
+            state.backward = self._run.monitor.sites.live()
+
+    def _before_update(self, event: events.UpdateStarts) -> None:
+        if not self._is_following:
+            return
+        known = self._run.of(event.optimizer)
+        state, parameters = known.state(_Stale), optimizers.parameters(event.optimizer)
+        stale = [
+            parameters[place]
+            for place, stamp in state.applied.items()
+            if place in state.added_to and stamp and id(parameters[place].grad) == stamp[0]
+        ]
+        state.applied, state.added_to = {}, set()
+        if stale and any_nonzero(parameter.grad for parameter in stale):
+            state.count, state.clean_updates = state.count + 1, 0
+            if state.count >= PATIENCE:
+                state.is_reported = True
+                self._report(known, stale, len(parameters))
+
+    def _after_update(self, event: events.UpdateEnded) -> None:
+        run = self._run
+        known = run.of(event.optimizer)
+        state = known.state(_Stale)
+        if state.count:
+            state.clean_updates += 1
+            state.count *= state.clean_updates < PATIENCE
+        if (run.looks or state.count or known.updates == 2) and not state.is_reported:
+            stamps = enumerate(map(_stamp, optimizers.parameters(event.optimizer)))
+            state.applied = {place: stamp for place, stamp in stamps if stamp}
+            self._is_following = True
+
+    def _report(self, known: Known, stale: list[Tensor], held: int) -> None:
+        run, names = self._run, self._run.names()
+        named = [names[id(parameter)] for parameter in stale if id(parameter) in names]
+        is_partial = 2 * len(stale) <= held and len(named) == len(stale)
+        whose = f" of {listed(named)}" if is_partial else ""
+        run.send(
+            run.draft(
+                "gradients-not-zeroed",
+                f"{PATIENCE} updates have each applied gradients{whose} that an earlier update "
+                "had applied: nothing zeroed them, so `backward` added to them",
+                f"call `zero_grad()` on {known.words} after each `step()`",
+                origin=("the gradients are added up at", known.state(_Stale).backward),
+                steps=PATIENCE,
+                parameters=named,
+            )
+        )
+
+
+@dataclass
+class _Empty:
+    """The updates in a row that had no gradient."""
+
+    lost: int = 0
+    """Those before which a backward pass had given gradients."""
+    without_backward: int = 0
+    had_gradients: bool = False
+    zeroed_at: Site | None = None
+    node: int = -1
+
+
+def has_gradient(optimizer: Optimizer) -> bool:
+    return any_nonzero(parameter.grad for parameter in optimizers.parameters(optimizer))
+
+
+class EmptyUpdates:
+    """An optimizer steps with no gradients, as they were zeroed too soon or never computed."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._passes = 0
+        self._is_awake = False
+        on = run.monitor.events.subscribe
+        on(events.BackwardEnded, self._after_backward)
+        on(events.UpdateStarts, self._before_update)
+        on(calls.GradientsZeroed, self._zeroed)
+
+    def _suspects(self) -> list[tuple[Optimizer, _Empty]]:
+        known = self._run.optimizers.items()
+        return [(each, own.states[_Empty]) for each, own in known if _Empty in own.states]
+
+    def _after_backward(self, event: object) -> None:
+        self._passes += 1
+        for optimizer, state in self._suspects() if self._is_awake else ():
+            if state.lost < PATIENCE and not state.had_gradients:
+                with self._run.monitor.checking():
+                    state.had_gradients, state.zeroed_at = has_gradient(optimizer), None
+
+    def _zeroed(self, event: object) -> None:
+        for _, state in self._suspects():
+            if state.had_gradients and state.lost < PATIENCE:
+                state.zeroed_at = state.zeroed_at or self._run.monitor.sites.live()
+
+    def _before_update(self, event: events.UpdateStarts) -> None:
+        run, optimizer = self._run, event.optimizer
+        history = run.monitor.session.history
+        groups = optimizer.param_groups
+        is_empty = all(p.grad is None for group in groups for p in group["params"]) or (
+            bool(history) and history[-1]["grad_norm"] == 0 and not has_gradient(optimizer)
+        )
+        if not is_empty:
+            if self._is_awake:
+                run.of(optimizer).states.pop(_Empty, None)
+            return
+        if not self._is_awake:
+            self._is_awake = True
+            run.monitor.share(calls.patch_zero_grad)
+        known = run.of(optimizer)
+        state, node = known.state(_Empty), autograd.next_sequence_number()
+        # A loop that only steps a scheduler makes no graph, and some optimizers need no gradients.
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        missed = is_torchs and not self._passes and node > state.node
+        state.without_backward = state.without_backward + 1 if missed else 0
+        state.lost += state.had_gradients
+        if state.had_gradients and state.lost == PATIENCE:
+            self._report_lost(state)
+        if state.without_backward == PATIENCE:
+            self._report_no_backward(known)
+        state.had_gradients, state.node = False, node
+
+    def _report_lost(self, state: _Empty) -> None:
+        run, step = self._run, self._run.monitor.sites.live()
+        run.send(
+            run.draft(
+                "update-without-gradients",
+                f"{PATIENCE} updates in a row have had no gradients: each time they were zeroed "
+                "after `backward` and before `step` could apply them",
+                "keep the order `zero_grad()`, `backward()`, `step()`",
+                state.zeroed_at or step,
+                origin=("the update is at", step),
+                steps=PATIENCE,
+            )
+        )
+
+    def _report_no_backward(self, known: Known) -> None:
+        run = self._run
+        draft = run.draft(
+            "update-without-gradients",
+            f"{PATIENCE} updates in a row have had no gradients: the model ran, and no "
+            "backward pass followed",
+            "call `loss.backward()` before `step()`",
+            origin=("the optimizer was made at", known.made_at),
+            steps=PATIENCE,
+        )
+        run.send(draft)

@@ -1,0 +1,216 @@
+"""What the checks share: the run's optimizers and models, when to look, and how to warn."""
+
+import weakref
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchsan._compat import dispatch, training
+from torchsan._compat.modules import plain_path
+from torchsan.checks.training.calls import OptimizerMade
+from torchsan.core import events, optimizers
+from torchsan.core.fault import Fault
+from torchsan.core.monitor import Monitor
+from torchsan.core.origins import Origin
+from torchsan.core.reporter import Draft
+from torchsan.core.sites import Site
+from torchsan.findings import Remark, Severity
+from torchsan.findings.words import counted
+from torchsan.render.terminal import where
+
+T = TypeVar("T")
+
+FIRST_LOOKS = 2
+"""The first updates of the run, and of each of its first optimizers, are all looked at."""
+FIRST_OPTIMIZERS = 16
+EARLY_UPDATES, EARLY_GAP, GAP = 128, 16, 128
+"""After those, one update in `EARLY_GAP`, and later one in `GAP`."""
+
+
+@dataclass
+class Known:
+    """An optimizer. Each check keeps its own state under its class."""
+
+    made_at: Site | None
+    updates: int = 0
+    states: dict[type, Any] = field(default_factory=dict)
+
+    def state(self, kind: type[T]) -> T:
+        if kind not in self.states:
+            self.states[kind] = kind()
+        return self.states[kind]
+
+    @property
+    def words(self) -> str:
+        place = self.made_at and self.made_at.location
+        return f"the optimizer made at {where(place)}" if place else "the optimizer"
+
+
+class ByIdentity(Generic[T]):
+    """A weak table for objects that may define `__eq__`, in the order of their entry."""
+
+    def __init__(self) -> None:
+        self._rows: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, owner: object) -> T | None:
+        row = self._rows.get(id(owner))
+        return row[1] if row and row[0]() is owner else None
+
+    def set(self, owner: object, value: T) -> T:
+        key, rows = id(owner), self._rows
+        rows[key] = weakref.ref(owner, lambda _: rows.pop(key, None)), value
+        return value
+
+    def drop(self, owner: object) -> None:
+        self._rows.pop(id(owner), None)
+
+    def items(self) -> list[tuple[Any, T]]:
+        rows = list(self._rows.values())
+        return [(owner, value) for ref, value in rows if (owner := ref()) is not None]
+
+
+class Run:
+    def __init__(self, monitor: Monitor) -> None:
+        self.monitor = monitor
+        self.optimizers: ByIdentity[Known] = ByIdentity()
+        self.called: ByIdentity[bool] = ByIdentity()
+        """At `watch`, the outermost modules."""
+        self.loaded: ByIdentity[bool] = ByIdentity()
+        """The modules whose own parameters came from a state dict."""
+        self.trained = monitor.tags.declare("trained")
+        self.looks = True
+        """Whether the step that is under way gets a close look."""
+        # Preparing the data may use up the opening, and masks show only in the ops.
+        self.wants_ops = monitor.session.has_opening and monitor.settings.opening_ops > 0
+        """At `watch`, ask for every op of the next step."""
+        self._updates = self._optimizers_made = 0
+        self._looks_until = FIRST_LOOKS
+        monitor.events.subscribe(OptimizerMade, lambda event: self._made(event.optimizer))
+        monitor.events.subscribe(events.UpdateEnded, self._updated)
+
+    def of(self, optimizer: Optimizer) -> Known:
+        return self.optimizers.get(optimizer) or self.optimizers.set(optimizer, Known(None))
+
+    def _made(self, optimizer: Optimizer) -> None:
+        if self.optimizers.get(optimizer) is None:
+            self.optimizers.set(optimizer, Known(self.monitor.sites.live()))
+            self._optimizers_made += 1
+            if self._optimizers_made <= FIRST_OPTIMIZERS:
+                self.looks, self._looks_until = True, self._updates + FIRST_LOOKS
+
+    def _updated(self, event: events.UpdateEnded) -> None:
+        known = self.of(event.optimizer)
+        known.updates += 1
+        if self.looks:
+            for parameter in optimizers.parameters(event.optimizer):
+                if parameter.grad is not None and type(parameter) is nn.Parameter:
+                    self.trained.set(parameter, True)
+        count = self._updates = self._updates + 1
+        # Three in a row, as several optimizers may take turns.
+        is_due = count % (EARLY_GAP if count < EARLY_UPDATES else GAP) < min(
+            3, self._optimizers_made or 1
+        )
+        self.looks = is_due or count < self._looks_until
+
+    def models(self) -> list[nn.Module]:
+        """The outermost modules that have been called, the largest first."""
+        found = [*self.monitor.sites.models(), *(model for model, _ in self.called.items())]
+        distinct = {id(model): model for model in found}.values()
+        return sorted(distinct, key=lambda model: -sum(1 for _ in model.parameters()))
+
+    def names(self) -> dict[int, str]:
+        """The parameters' names, by their ids. With several models, each is led by its class."""
+        by_model: list[tuple[str, dict[int, str]]] = []
+        seen: set[int] = set()
+        for model in self.models():
+            own = {id(p): plain_path(n) for n, p in model.named_parameters() if id(p) not in seen}
+            seen.update(own)
+            if own:
+                by_model.append((type(model).__name__, own))
+        names, kinds = {}, [kind for kind, _ in by_model]
+        for number, (kind, own) in enumerate(by_model):
+            suffix = f"#{kinds[:number].count(kind) + 1}" if kinds.count(kind) > 1 else ""
+            prefix = f"{kind}{suffix}." if len(kinds) > 1 else ""
+            names.update({key: prefix + name for key, name in own.items()})
+        return names
+
+    def is_loaded(self, module: nn.Module) -> bool:
+        """Whether the module's own parameters were read from a checkpoint."""
+        own = module.parameters(recurse=False)
+        return bool(self.loaded.get(module)) or any(map(training.is_from_file, own))
+
+    def draft(
+        self,
+        code: str,
+        message: str,
+        hint: str,
+        site: Site | None = None,
+        origin: tuple[str, Site | None] = ("", None),
+        severity: Severity = "warning",
+        op: object = None,
+        **details: Any,
+    ) -> Draft:
+        """`origin` is the other line of the two, with the words that lead up to it."""
+        site, (words, other) = site or self.monitor.sites.live(), origin
+        site.pin_module()
+        if other is None or other.line in (None, site.line):
+            other = None
+        remarks = (Remark("origin", words, other.location),) if other else ()
+        fault = Fault(code, message, hint, details=details, severity=severity, remarks=remarks)
+        return Draft(
+            fault,
+            site,
+            op=op,
+            phase=self.monitor.thread.phase(),
+            step=self.monitor.session.step,
+            origin=Origin(other, "") if other else None,
+        )
+
+    def send(self, draft: Draft) -> None:
+        """Report it once. A comment on either of its lines silences it."""
+        key: Hashable = draft.fault.code, draft.fault.severity, draft.site.line
+        reporter = self.monitor.reporter
+        if not (reporter.is_dismissed(key) or self._is_silenced(draft)):
+            reporter.dismiss(key, for_good=True)
+            reporter.send(draft)
+
+    def hold(self, key: Hashable, draft: Draft, until: Any) -> None:
+        if not self._is_silenced(draft):
+            self.monitor.reporter.hold(key, draft, until)
+
+    @staticmethod
+    def _is_silenced(draft: Draft) -> bool:
+        return draft.origin is not None and draft.origin.site.silences(draft.fault.code)
+
+
+def listed(names: list[str]) -> str:
+    """As the subject of a sentence: "`a.weight` and 3 other parameters"."""
+    more = f" and {counted(len(names) - 1, 'other parameter')}" if names[1:] else ""
+    return f"`{names[0]}`{more}"
+
+
+def any_nonzero(tensors: Iterable[Tensor | None]) -> bool:
+    stored = (dispatch.stored_values(each) for each in tensors if each is not None)
+    return any(
+        values is not None and is_readable(values) and bool(values.any()) for values in stored
+    )
+
+
+def is_readable(values: Tensor) -> bool:
+    """FSDP frees the memory of its parameters between uses."""
+    return values.untyped_storage().nbytes() > 0
+
+
+def checksum(tensor: Tensor) -> tuple[complex, float] | None:
+    """Numbers that change when the tensor's values do."""
+    values = dispatch.stored_values(tensor)
+    if values is None or not is_readable(values):
+        return None
+    flat = values.detach().flatten()
+    sample = flat[:: max(1, len(flat) >> 16)].cpu()
+    sample = sample.to(torch.complex128) if sample.is_complex() else sample.double()
+    return dispatch.item(sample.sum()), dispatch.item(sample.cumsum(0).abs().sum())

@@ -1,0 +1,301 @@
+"""Weights that get gradients and never move: no optimizer holds them, or they are made anew."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchsan._compat import dispatch
+from torchsan.checks.training.gradients import has_gradient
+from torchsan.checks.training.graphs import Graphs, Node
+from torchsan.checks.training.run import Known, Run, any_nonzero, checksum, listed
+from torchsan.core import events, optimizers, places
+from torchsan.core.sites import Site
+from torchsan.findings import Severity
+
+CODE = "untrained-weights"
+PATIENCE = 20
+"""Updates in which a parameter has a gradient and does not move."""
+TIMES_REMADE = 4
+MOST_ASKS = 3
+
+
+@dataclass
+class _Outsider:
+    """A parameter in a backward pass that no optimizer holds."""
+
+    parameter: weakref.ref[Tensor]
+    checksum: object
+    made_at: Site | None
+    shape: tuple[int, ...]
+    is_in_forward: bool
+    steps: int = 0
+
+
+class Outsiders:
+    def __init__(self, run: Run, walks: Graphs) -> None:
+        self._run = run
+        self._walks = walks
+        self._followed: dict[int, _Outsider] = {}
+        self._judged = run.monitor.tags.declare("outsider judged")
+        self._frozen: set[int] = set()
+        self._new: list[_Outsider] = []
+        self._asks = self._fresh_steps = self._empty_updates = self._updates = 0
+        self._some_moved = False
+        walks.readers.append(self._read)
+        run.monitor.events.subscribe(events.UpdateStarts, self._before_update)
+
+    def _held(self) -> set[int]:
+        known = self._run.optimizers.items()
+        return {id(p) for optimizer, _ in known for p in optimizers.parameters(optimizer)}
+
+    def _read(self, nodes: list[Node]) -> None:
+        leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+        held, monitor = self._held(), self._run.monitor
+        for leaf in leaves if held else ():
+            if id(leaf) in held or type(leaf) is not nn.Parameter or self._judged.get(leaf):
+                continue
+            known = self._followed.get(id(leaf))
+            if (known is None or known.parameter() is not leaf) and (total := checksum(leaf)):
+                origin = monitor.origins.of(leaf)
+                site = origin and origin.site
+                # A module that is still running may be training the parameter by itself.
+                running = monitor.sites.live().modules
+                inside = site is not None and any(m not in running for m in site.modules)
+                new = _Outsider(weakref.ref(leaf), total, site, tuple(leaf.shape), inside)
+                self._followed[id(leaf)] = new
+                self._new.append(new)
+
+    def _before_update(self, event: events.UpdateStarts) -> None:
+        run, optimizer = self._run, event.optimizer
+        if run.looks and not self._updates:
+            every = (p for model in run.models() for p in model.parameters())
+            self._frozen = {id(p) for p in every if not p.requires_grad}
+        self._updates += 1
+        if not self._followed:
+            return
+        self._empty_updates = 0 if has_gradient(optimizer) else self._empty_updates + 1
+        self._count_new(optimizer)
+        due = []
+        for key, outsider in list(self._followed.items()):
+            parameter = outsider.parameter()
+            if parameter is None or parameter.grad is None:
+                outsider.steps -= parameter is not None
+                if parameter is None or outsider.steps < -PATIENCE:
+                    del self._followed[key]
+            elif (steps := outsider.steps + 1) < PATIENCE:
+                outsider.steps = steps
+            else:
+                due.append(parameter)
+        if due:
+            self._judge(optimizer, due)
+
+    def _count_new(self, optimizer: Optimizer) -> None:
+        """Parameters that one line makes in step after step."""
+        run, (new, self._new) = self._run, (self._new, [])
+        self._fresh_steps = self._fresh_steps + 1 if new else 0
+        if not new:
+            return
+        if self._fresh_steps <= TIMES_REMADE + 2:
+            self._walks.want(2)
+        if (
+            self._fresh_steps >= TIMES_REMADE - 1
+            and new[0].made_at is None
+            and self._asks < MOST_ASKS
+        ):
+            self._asks, run.wants_ops = self._asks + 1, True
+        unused = {tuple(p.shape) for p in optimizers.parameters(optimizer) if p.grad is None}
+        for outsider in new:
+            site = outsider.made_at
+            if site is None or site.location is None or self._fresh_steps < TIMES_REMADE:
+                continue
+            is_layer = any(places.is_in("torch/nn/modules", each.file) for each in site.stack[-3:])
+            if (outsider.is_in_forward or is_layer or outsider.shape in unused) and _is_as_made(
+                run, outsider
+            ):
+                self._report_remade(outsider, run.of(optimizer))
+                return
+
+    def _report_remade(self, outsider: _Outsider, known: Known) -> None:
+        run = self._run
+        run.send(
+            run.draft(
+                "parameter-remade",
+                f"a parameter of shape {list(outsider.shape)} has been made anew in each of the "
+                f"last {self._fresh_steps} steps, so {known.words} does not hold it and it learns "
+                "nothing",
+                "make it once, in `__init__`, before the optimizer; change it only in place, and "
+                "use a lazy layer such as `nn.LazyLinear` if its size is not known yet",
+                outsider.made_at,
+                ("the optimizer was made at", known.made_at),
+                steps=self._fresh_steps,
+            )
+        )
+
+    def _judge(self, optimizer: Optimizer, due: list[Tensor]) -> None:
+        run, held = self._run, self._held()
+        outsiders = {id(p): self._followed.pop(id(p)) for p in due}
+        still = [p for p in due if checksum(p) == outsiders[id(p)].checksum]
+        self._some_moved |= len(still) < len(due)
+        holds_others = self._empty_updates >= PATIENCE
+        for parameter in due:
+            self._judged.set(parameter, True)
+        # Behind float32 master weights, a 16-bit one may not move for a long time.
+        still = [
+            p
+            for p in still
+            if id(p) not in held
+            and (holds_others or not run.trained.get(p))
+            and (p.element_size() >= 4 or not self._some_moved)
+            and any_nonzero([p.grad])
+        ]
+        meant = set() if holds_others else self._look_frozen_on_purpose(held) - self._frozen
+        forgotten = [p for p in still if id(p) not in meant]
+        if chosen := forgotten or still:
+            made_at = outsiders[id(chosen[0])].made_at
+            severity: Severity = "warning" if forgotten else "note"
+            self._report(run.of(optimizer), chosen, made_at, holds_others, severity)
+
+    def _look_frozen_on_purpose(self, held: set[int]) -> set[int]:
+        """Weights from a checkpoint, and those of a second model like the trained one."""
+        run = self._run
+        meant: set[int] = set()
+        parts = [part for model in run.models() for part in model.modules()]
+        for part in filter(run.is_loaded, parts):
+            meant.update(map(id, part.parameters(recurse=False)))
+        models = run.models()
+        trained = [_layout(m) for m in models if not held.isdisjoint(map(id, m.parameters()))]
+        for model in models:
+            if held.isdisjoint(map(id, model.parameters())) and _layout(model) in trained:
+                meant.update(map(id, model.parameters()))
+        return meant
+
+    def _report(
+        self,
+        known: Known,
+        still: list[Tensor],
+        made_at: Site | None,
+        holds_others: bool,
+        severity: Severity,
+    ) -> None:
+        run, ids = self._run, set(map(id, still))
+        names = [name for key, name in run.names().items() if key in ids]
+        hidden = _in_plain_containers(run, ids)
+        if hidden:
+            hint = (
+                f"`{hidden[0].partition('[')[0]}` is a plain list or dict, which `parameters()` "
+                "does not look into: use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`"
+            )
+        elif holds_others:
+            hint = (
+                "make the optimizer from the model that is trained, after it is copied or replaced"
+            )
+        else:
+            hint = (
+                "make the optimizer after the model's last change and from all that should learn, "
+                "or call `add_param_group`; if they are meant to stay, call `requires_grad_(False)`"
+            )
+        names = hidden + names
+        names += [f"Parameter{list(p.shape)}" for p in still[len(names) :]]
+        has, it = ("have", "them") if names[1:] else ("has", "it")
+        instead = ", and none of its own parameters gets a gradient" * holds_others
+        run.send(
+            run.draft(
+                CODE,
+                f"{listed(names)} {has} had a gradient for {PATIENCE} steps and {has} not moved: "
+                f"{known.words} does not hold {it}{instead}",
+                hint,
+                known.made_at,
+                (f"`{names[0]}` was made at", made_at if len(names) <= 2 or hidden else None),
+                severity,
+                steps=PATIENCE,
+                parameters=names,
+            )
+        )
+
+
+def _is_as_made(run: Run, outsider: _Outsider) -> bool:
+    """False for a copy that an inner loop has loaded or adapted, as in meta-learning."""
+    parameter = outsider.parameter()
+    if parameter is None:
+        return True
+    loaded = (p for module, _ in run.loaded.items() for p in module.parameters(recurse=False))
+    is_changed = checksum(parameter) != outsider.checksum or run.trained.get(parameter)
+    return not is_changed and not any(each is parameter for each in loaded)
+
+
+def _layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
+    return [(name, parameter.shape) for name, parameter in model.named_parameters()]
+
+
+def _in_plain_containers(run: Run, ids: set[int]) -> list[str]:
+    """The paths of those parameters that a module keeps in a list or dict of Python's."""
+    found = {}
+    for model in run.models():
+        for path, module in model.named_modules():
+            for name, value in vars(module).items():
+                if name.startswith("_") or not isinstance(value, list | tuple | dict):
+                    continue
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    own = item.named_parameters() if isinstance(item, nn.Module) else [("", item)]
+                    for inner, parameter in own:
+                        if id(parameter) in ids:
+                            found[id(parameter)] = f"{path}.{name}[{key!r}].{inner}".strip(".")
+    return list(found.values())
+
+
+@dataclass
+class _Idle:
+    checksums: object = None
+    has_stepped: bool = False
+
+
+class IdleOptimizers:
+    """An optimizer whose parameters get gradients, and whose `step` never runs."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._passes = 0
+        on = run.monitor.events.subscribe
+        on(events.BackwardEnded, self._after_backward)
+        on(events.UpdateEnded, lambda event: self._stepped(event.optimizer))
+        on(events.ScalerStepped, lambda event: self._stepped(event.optimizer))
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        state = self._run.of(optimizer).state(_Idle)
+        if not state.has_stepped:
+            state.has_stepped = True
+            self._run.monitor.reporter.dismiss(("idle", id(state)))
+
+    def _after_backward(self, event: object) -> None:
+        self._passes += 1
+        passes = self._passes
+        if passes >= 16 and not passes & (passes - 1):
+            with self._run.monitor.checking():
+                for optimizer, known in self._run.optimizers.items():
+                    if not known.state(_Idle).has_stepped:
+                        self._look_at(optimizer, known)
+
+    def _look_at(self, optimizer: Optimizer, known: Known) -> None:
+        run, state = self._run, known.state(_Idle)
+        learning = [p for p in optimizers.parameters(optimizer) if p.grad is not None][-4:]
+        gradients = [dispatch.stored_values(p.grad) for p in learning if p.grad is not None]
+        # Updates that are skipped for a NaN are that family's.
+        if not learning or not all(g is not None and g.isfinite().all() for g in gradients):
+            return
+        before, state.checksums = state.checksums, list(map(checksum, learning))
+        key = "idle", id(state)
+        if before == state.checksums and not any(map(run.trained.get, learning)):
+            message = (
+                "this optimizer's `step` never ran: its parameters had gradients, and had not "
+                f"moved after {self._passes} backward passes"
+            )
+            hint = (
+                "call `step()` on it after `backward()`, and check any condition around that call"
+            )
+            draft = run.draft(CODE, message, hint, known.made_at, steps=self._passes)
+            run.hold(key, draft, "end")
+        elif before is not None:
+            self._stepped(optimizer)
