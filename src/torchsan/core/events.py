@@ -105,6 +105,13 @@ class OpsWanted(NamedTuple):
     ops: int = 20_000
 
 
+class ResultsWanted(NamedTuple):
+    """At `watch`, as the program ends: a family asks for the step's calls to run again at `full`."""
+
+    results: list[Tensor]
+    """Gets what the calls give, in their order."""
+
+
 class PreconditionChecked(NamedTuple):
     """A rule is about to be checked."""
 

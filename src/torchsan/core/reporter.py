@@ -86,7 +86,7 @@ class Reporter:
     ) -> None:
         if self.ignores(draft.fault.code, draft.site):
             return
-        finding = self._finding(draft)
+        finding = self.finding(draft)
         if not self._session.ledger.known(finding.cause, finding.severity):
             for enrich in self.enrichers:
                 with Checking(self._thread):
@@ -140,7 +140,7 @@ class Reporter:
                     if (draft := pending.draft()) is not None:
                         self.send(draft, raises=False)
 
-    def _finding(self, draft: Draft) -> Finding:
+    def finding(self, draft: Draft) -> Finding:
         fault, site, origin = draft.fault, draft.site, draft.origin
         modules = site.modules
         context = Context(

@@ -117,6 +117,10 @@ class Capturer:
     def _case(self, finding: Finding, evidence: object) -> Case:
         if finding.family == "graph" and not isinstance(evidence, Call):
             return Case([], _kept_graph(finding, evidence))
+        if finding.family == "shape":
+            from torchsan.repro import mismatches
+
+            return Case([mismatches.kept_call(evidence)])  # type: ignore[arg-type]
         calls = self._calls(finding, evidence) or self._calls_at(finding.location, finding.op)
         if not calls:
             raise NoReproducer(_GONE)

@@ -115,6 +115,11 @@ def _raises(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     yield [arguments.program([call], []) for call in arguments.spelled()]
 
 
+def _refuses_shapes(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
+    for draft in _raises(arguments, finding):
+        yield [dataclasses.replace(program, keeps_sizes=True) for program in draft]
+
+
 def _goes_unchecked(arguments: _Arguments, finding: Finding) -> Iterator[Draft]:
     """The CPU kernel would go out of bounds without a word, so the script stops in front of it."""
     if finding.code not in _OUT_OF_RANGE:
@@ -220,6 +225,7 @@ _BY_FAMILY = {
     "index": (_raises, _goes_unchecked),
     "graph": (_breaks_invariants,),
     "kernel": (_raises,),
+    "shape": (_refuses_shapes,),
     "nonfinite": (_gives_nonfinite,),
     "precision": (_raises, _gives_nonfinite, _strays),
 }

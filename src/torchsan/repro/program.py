@@ -84,6 +84,8 @@ class Program:
     assumption: tuple[str, ...] = ()
     """An assertion that fails before the body, where it is not safe to run that."""
     imports: tuple[str, ...] = ()
+    keeps_sizes: bool = False
+    """Its fault lies in its shapes, and a cut could add a second one behind the first."""
 
     def having(self, **inputs: Input) -> Program:
         return dataclasses.replace(self, inputs={**self.inputs, **inputs})

@@ -54,7 +54,7 @@ def _fill_with_constants(program: Program) -> Iterator[Program]:
 def _cut_axes(program: Program) -> Iterator[Program]:
     """Axes of one length may have to stay equal (a batch, say), so they are cut together too."""
     by_length: dict[int, list[Axis]] = defaultdict(list)
-    for name, each in program.inputs.items():
+    for name, each in () if program.keeps_sizes else program.inputs.items():
         for dim, length in enumerate(each.values.shape):
             by_length[length].append((name, dim))
     groups = [

@@ -20,7 +20,7 @@ from torchsan.checks.nonfinite.refusals import is_deliberate
 from torchsan.checks.nonfinite.traces import Use
 from torchsan.checks.nonfinite.tracker import Tracker
 from torchsan.core import patches
-from torchsan.core.events import ValueRead
+from torchsan.core.events import ResultsWanted, ValueRead
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
@@ -181,6 +181,16 @@ def explain_error(
     else:
         ledger.drop_errors_of(finding.family)  # They were made from the exception alone.
         monitor.reporter.submit(finding, raises=False)
+
+
+def run_calls(monitor: Monitor, tape: Tape, wanted: ResultsWanted) -> None:
+    """A call that did not end is run again by `explain_error`."""
+    if not tape.entries or not tape.entries[-1].has_ended:
+        return
+    rerun = Rerun(monitor, [entry for entry in tape.entries if entry.kind != "backward"])
+    rerun.run(judge=lambda inner: None, is_enough=lambda inner: False)
+    calls = (results for entry, results in rerun.results.items() if entry.kind == "call")
+    wanted.results.extend(tensor for results in calls for tensor in results)
 
 
 def _repeated(monitor: Monitor, tape: Tape, ending: Exception) -> Finding | None:

@@ -66,6 +66,7 @@ class Watcher:
         on(events.CallStarts, self._call_starts)
         on(events.CallEnded, self._call_ended)
         on(events.OpsWanted, self._ops_wanted)
+        on(events.ResultsWanted, lambda event: symptoms.run_calls(monitor, self._tape, event))
         on(events.BackwardEnded, self._backward_ended)
         on(UpdateJudged, self._judged)
         on(events.UpdateEnded, self._forget_request, first=True)

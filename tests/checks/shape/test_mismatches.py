@@ -296,6 +296,21 @@ def test_watch_names_the_same_lines_or_no_origin(findings, code, source, words):
     assert finding.origin is None or mark(finding.origin).startswith("origin")
 
 
+@pytest.mark.parametrize(
+    "line", ["F.cross_entropy(out, labels)", "torch.cat([out.detach(), rand(4, 3)], 1)"]
+)
+def test_watch_runs_the_model_again_for_a_size_that_it_decided(findings, line):
+    source = f"""
+        class Net(nn.Module):
+            def forward(self, x):
+                return x.view(-1, 3) * 2  # origin
+        out, labels = Net()(rand(4, 6)), randint(3, (4,))
+        {line}  # culprit
+    """
+    (finding,) = findings(source, level="watch")
+    assert (mark(finding.location), mark(finding.origin)) == ("culprit", "origin")
+
+
 def test_the_last_shapes_are_shown_in_order(findings):
     (finding,) = findings(SIZES["flatten"][0])
     (shapes,) = (each.text for each in finding.remarks if each.title == "shapes")

@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from torchsan._compat import autograd
+from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.shape.history import History, Step
 from torchsan.checks.shape.tracing import call_of, place_of
@@ -32,7 +34,7 @@ _LOADS = re.compile(r"LOAD_(FAST|NAME|GLOBAL|DEREF)")
 
 @dataclass
 class Failure:
-    error: Exception
+    text: str
     site: Site
     operands: list[tuple[str, Step]]
     op: str = ""
@@ -44,10 +46,10 @@ class Failure:
     """The function of torch's that the program called, if it is written in Python."""
     owner: tuple[str, Module] | None = None
     """The layer whose weights the call is about, where that is not the running one."""
-
-    @property
-    def text(self) -> str:
-        return text_of(self.error)
+    may_be_foreign: bool = False
+    """With no op and no frame of a library, the error may be NumPy's or Python's own."""
+    call: tuple[OpInfo | str, dict[str, Any]] | None = None
+    """For a reproducer: the op or a callable's source, and its arguments with steps for tensors."""
 
     @property
     def steps(self) -> list[Step]:
@@ -90,11 +92,43 @@ def layer_name(path: str, kind: str) -> str:
 
 
 def of_op(history: History, call: Call, error: Exception, site: Site) -> Failure:
-    bound = call.bound
+    info, bound = call.info, call.bound
     tensors = [(name, t) for name, value in bound.items() for t in tensors_in(value)]
     operands = [(name, history.of(t)) for name, t in tensors[:MOST_OPERANDS] if not t.is_nested]
     numbers = {name: value for name, value in bound.items() if _is_numbers(value)}
-    return Failure(error, site, operands, call.info.name, call.info.label, numbers, _function(site))
+    failure = Failure(text_of(error), site, operands, info.name, info.label, numbers)
+    failure.function, failure.call = _function(site), (info, _with_steps(history, bound))
+    return failure
+
+
+def _with_steps(history: History, value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return None if value.is_nested else history.of(value)
+    if isinstance(value, list | tuple):
+        return [_with_steps(history, item) for item in value[:MOST_OPERANDS]]
+    if isinstance(value, dict):
+        return {name: _with_steps(history, item) for name, item in value.items()}
+    return value if isinstance(value, int | float | str | torch.dtype) else None
+
+
+def _python_call(failure: Failure, frames: list[FrameType]) -> tuple[str, dict[str, Any]] | None:
+    """The call of a layer or a function of `torch.nn`, from its frame."""
+    layer = failure.layer if failure.owner is None else None
+    function = (
+        type(layer).forward if layer else getattr(torch.nn.functional, failure.function, None)
+    )
+    code = getattr(function, "__code__", None)
+    frame = next((each for each in reversed(frames) if each.f_code is code), None)
+    if frame is None or function is None:
+        return None
+    parameters = inspect.signature(function).parameters
+    given = {n: frame.f_locals.get(n) for n in parameters if n != "self"}
+    given = {n: value for n, value in given.items() if value is not parameters[n].default}
+    if layer is None:
+        return f"F.{failure.function}", given
+    dtype = next((each.dtype for each in layer.parameters()), torch.float32)
+    state = f".to({dtype})" * (dtype != torch.float32) + ".eval()" * (not layer.training)
+    return f"torch.nn.{type(layer).__name__}({layer.extra_repr()}){state}", given
 
 
 def _is_numbers(value: object) -> bool:
@@ -121,7 +155,12 @@ def of_traceback(history: History, error: Exception) -> Failure | None:
     entries, site = _entries(error), Site.of_traceback(error.__traceback__)
     if not entries or not site.stack or (site.is_raise and not site.stack[-1].library):
         return None
-    failure = Failure(error, site, [], function=_function(site))
+    failure = Failure(text_of(error), site, [], function=_function(site))
+    if "values to unpack" in failure.text:
+        if not _unpacks_shape(*entries[-1]):
+            return None
+    else:
+        failure.may_be_foreign = not site.stack[-1].library and type(error) is not RuntimeError
     named: dict[int, tuple[str, Tensor]] = {}
     for name, value in _state(failure, entries[-1][0]) or _given(entries, failure.layer):
         for tensor in tensors_in(value):
@@ -130,6 +169,8 @@ def of_traceback(history: History, error: Exception) -> Failure | None:
     failure.operands = [(name, history.of(t)) for name, t in tensors if not t.is_nested]
     for buffer in failure.layer.buffers() if failure.layer is not None else ():
         history.of(buffer).is_weight = True
+    if call := _python_call(failure, [frame for frame, _ in entries]):
+        failure.call = call[0], _with_steps(history, call[1])
     if not places.is_in("torch", site.stack[-1].file):
         failure.operands[:0] = [("", step) for step in _unnamed(history, site, *entries[-1])]
     return failure
@@ -218,8 +259,8 @@ def _attribute(owner: object, name: str) -> object:
     return inspect.getattr_static(owner, name, None)
 
 
-def is_unpacking(error: Exception) -> bool:
+def _unpacks_shape(frame: FrameType, offset: int) -> bool:
     """Whether a shape was being unpacked, as in `batch, length = x.shape`."""
-    before = _instructions(*_entries(error)[-1])
+    before = _instructions(frame, offset)
     names = [each.argval for each in before[-4:] if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     return before[-1].opname == "UNPACK_SEQUENCE" and names[-1:] in (["shape"], ["size"])

@@ -152,31 +152,29 @@ class History:
         return made
 
     def _made(self, call: Call) -> None:
-        if call.site is None or self._thread.in_optimizer:
+        site, info = call.site, call.info
+        if site is None or self._thread.in_optimizer:
             return
-        if call.values is not None:
-            self._tag(call, call.values)
-            return
-        info = call.info
-        for number, result in enumerate(tensors_in(call.result)):
-            if _has_storage(result) and not (
-                info.adopts_storage and hasattr(result.untyped_storage(), self._attribute)
-            ):
-                self._tag(call, result, number)
-
-    def _tag(self, call: Call, result: Tensor, number: int = 0) -> None:
-        info = call.info
         given: object = None
         if info.name in COPIES:
             # `model.to(device)` copies every weight in one line, and each has a line of its own.
             source = self.of(call.args[0])
             given = source if source.is_source else None
-        elif not info.is_pointwise and call.args:
-            given = getattr(call.args[0], "shape", None) if call.values is not None else None
-        key = call.site, info.label, number, result.shape, result.dtype, result.device, given
-        step = self._steps.get(key) or self._new(key, call, result)
-        self.recent.append(step)
-        setattr(result.untyped_storage(), self._attribute, step)
+        elif not info.is_pointwise and call.values is not None and call.args:
+            given = getattr(call.args[0], "shape", None)
+        results = call.results
+        if results is None or info.has_scratch_results:
+            results = [each for each in tensors_in(call.result) if self._is_new(each, info)]
+        for number, result in enumerate(results):
+            key = site, info.label, number, result.shape, result.dtype, result.device, given
+            step = self._steps.get(key) or self._new(key, call, result)
+            self.recent.append(step)
+            setattr(result.untyped_storage(), self._attribute, step)
+
+    def _is_new(self, result: Tensor, info: OpInfo) -> bool:
+        return _has_storage(result) and not (
+            info.adopts_storage and hasattr(result.untyped_storage(), self._attribute)
+        )
 
     def _new(self, key: tuple[Any, ...], call: Call, result: Tensor) -> Step:
         info = call.info

@@ -5,26 +5,29 @@ import re
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
-from torchsan._compat.tensors import tensors_in
+from torchsan._compat.tensors import base_of, tensors_in
 from torchsan.checks.shape import broadcast, placement, size_faults, sizes, tracing, words
 from torchsan.checks.shape import failure as failures
 from torchsan.checks.shape.failure import Failure
 from torchsan.checks.shape.history import History, Step
-from torchsan.core.events import OperandsRefused, ProgramFailed
+from torchsan.core.events import Crashed, OperandsRefused, ProgramFailed, ResultsWanted
 from torchsan.core.fault import Fault
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
 from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.core.rules import Call
-from torchsan.findings import Finding, Remark
+from torchsan.findings import Finding, Phase, Remark
 from torchsan.findings.words import dtype_name
 from torchsan.logs import wordings
 
 _CLASSES = (RuntimeError, ValueError, IndexError, AssertionError, TypeError)
-_ABOUT_SIZES = re.compile(r"(?i)size|shape|\bdim|channel|\d-?D\b|elements|matrix|length|columns")
+_ABOUT_SIZES = re.compile(
+    r"(?i)size|shape|\bdim|channel|\d-?D\b|elements|matrix|length|columns|to unpack"
+)
 _ABOUT_OTHER_THINGS = re.compile(
     r"memory|allocate|overflow|out of bounds|index -?\d+ (?:is )?out of range|inplace operation"
     r"|k not in range|k out of range|singular|definite|converge|not implemented"
@@ -35,12 +38,13 @@ class Mismatches:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._history = History(monitor, self._reduced)
-        self._left: tuple[str, Draft] | None = None
-        """A mismatch that another family may know the cause of, with the text of its error."""
+        self._last: tuple[str, Failure, Phase] | None = None
+        """The op that failed last, with the text of its error."""
         self._errors_before = 0
         monitor.rules.on_failure.append(self._op_failed)
         monitor.events.subscribe(ProgramFailed, self._count_errors, first=True)
         monitor.events.subscribe(ProgramFailed, lambda event: self._program_failed(event.error))
+        monitor.events.subscribe(Crashed, lambda event: self._crashed(event.error))
         monitor.reporter.enrichers.append(self._with_origin_of_dtype)
 
     def _reduced(self, result: Step, call: Call) -> None:
@@ -55,14 +59,39 @@ class Mismatches:
         monitor = self._monitor
         if not _may_be_mismatch(error):
             return NotImplemented
-        draft = self._draft(failures.of_op(self._history, call, error, monitor.sites.here()))
-        if draft is None:
-            return NotImplemented
-        if monitor.events.offer(OperandsRefused(error)):
-            self._left = str(error), dataclasses.replace(draft, phase=monitor.thread.phase())
-        else:
-            monitor.reporter.send(dataclasses.replace(draft, evidence=call), plain=error)
+        failure = failures.of_op(self._history, call, error, monitor.sites.here())
+        if (draft := self._draft(failure)) is not None:
+            self._last = str(error), failure, monitor.thread.phase()
+            if not monitor.events.offer(OperandsRefused(error)):
+                monitor.reporter.send(draft, plain=error)
         return NotImplemented
+
+    def _crashed(self, error: Exception) -> None:
+        """At `watch`, an error that ends the program is worth a look inside the model's calls."""
+        monitor = self._monitor
+        raised = next((e for e in sanitizer_errors(error) if e.finding.family == "shape"), None)
+        if raised is None or self._last is None or self._last[0] != str(raised):
+            return
+        _, failure, phase = self._last
+        if self._see_again(failure) and (draft := self._draft(failure, phase)) is not None:
+            finding = monitor.reporter.finding(draft)
+            monitor.session.ledger.replace(
+                raised, dataclasses.replace(finding, op=raised.finding.op)
+            )
+
+    def _see_again(self, failure: Failure) -> bool:
+        """Give the results of calls that were not seen the histories that a rerun finds for them."""
+        monitor, results = self._monitor, list[Tensor]()
+        unseen = [] if monitor.sees_ops else tracing.unseen_behind(failure.steps)
+        if unseen:
+            monitor.events.notify(ResultsWanted(results))
+        made = [self._history.of(base_of(tensor)) for tensor in reversed(results)]
+        for step in unseen:
+            alike = [s for s in made if (s.shape, s.dtype) == (step.shape, step.dtype) and s.site]
+            # Two models may give the same shape.
+            if len({tracing.call_of(each.site) for each in alike}) == 1:
+                step.operands, step.is_view = (alike[0],), True
+        return any(step.operands for step in unseen)
 
     def _count_errors(self, event: ProgramFailed) -> None:
         self._errors_before = self._errors()
@@ -75,15 +104,19 @@ class Mismatches:
         is_explained = sanitizer_errors(error) or self._errors() > self._errors_before
         if is_explained or not _may_be_mismatch(error):
             return
-        if self._left is not None and self._left[0] == str(error):
-            draft: Draft | None = self._left[1]
+        phase = None
+        if self._last is not None and self._last[0] == str(error):
+            _, failure, phase = self._last
+        elif (found := failures.of_traceback(self._history, error)) is not None:
+            failure = found
         else:
-            failure = failures.of_traceback(self._history, error)
-            draft = self._draft(failure) if failure else None
-        if draft is not None:
+            return
+        if (draft := self._draft(failure, phase)) is not None:
+            if self._see_again(failure):
+                draft = self._draft(failure, phase) or draft
             self._monitor.reporter.send(draft, raises=False)
 
-    def _draft(self, failure: Failure) -> Draft | None:
+    def _draft(self, failure: Failure, phase: Phase | None = None) -> Draft | None:
         models = failure.site.modules[-1:]
         if not any(next(model.parameters(), None) is not None for model in models):
             models = self._monitor.sites.models()
@@ -99,15 +132,12 @@ class Mismatches:
             return None
         fault, made = found
         fault = dataclasses.replace(fault, remarks=(*fault.remarks, Remark("torch", failure.text)))
-        return Draft(fault, failure.site, failure.label, origin=_origin(made))
+        return Draft(
+            fault, failure.site, failure.label, phase, origin=_origin(made), evidence=failure
+        )
 
     def _size_fault(self, failure: Failure, models: list[Module]) -> tuple[Fault, Any] | None:
-        if "values to unpack" in failure.text:
-            if not failures.is_unpacking(failure.error):
-                return None
-        elif not _is_about_sizes(failure):
-            return None
-        if (mismatch := sizes.read(failure)) is None:
+        if not _is_about_sizes(failure) or (mismatch := sizes.read(failure)) is None:
             return None
         models = [*models, *self._monitor.sites.models()]
         return size_faults.fault(failure, mismatch, models, self._has_worked(failure))
@@ -152,11 +182,9 @@ def _may_be_mismatch(error: Exception) -> bool:
 
 
 def _is_about_sizes(failure: Failure) -> bool:
-    """With no op and no frame of a library, the error may be NumPy's or Python's own."""
     text = failure.text
-    is_torchs = failure.op or failure.site.stack[-1].library or type(failure.error) is RuntimeError
     has_words = _ABOUT_SIZES.search(text) and not _ABOUT_OTHER_THINGS.search(text)
-    return bool(is_torchs and has_words) or _known(text) is not None
+    return bool(has_words and not failure.may_be_foreign) or _known(text) is not None
 
 
 def _known(text: str) -> tuple[wordings.Known, dict[str, Any]] | None:

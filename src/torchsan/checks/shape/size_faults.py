@@ -75,8 +75,11 @@ def _blamed(
     seen = [each for each in own or ours if each.axis.step.site is not None]
     # A call that was given the right size, and changed it.
     sizes = [axis.size for axis in mismatch.given]
+    is_new_layer = not has_worked and any(each.is_weight for each in theirs)
     for each in seen:
         wanted = [mismatch.wanted] if each in ours else sizes
+        if is_new_layer and each.axis.step.op in RESHAPES:
+            continue  # One factor of a flattened size may happen to be the layer's size.
         if len(sizes) == 1 and any(source.size in wanted for source in each.sources):
             return each
     weights = [each for each in seen if each.is_weight]

@@ -172,6 +172,17 @@ def rank_decided(last: Step) -> Step | None:
     return None
 
 
+def unseen_behind(last: Iterable[Step]) -> list[Step]:
+    """The tensors in these histories that no op was seen to make."""
+    steps = list(dict.fromkeys(last))
+    seen = set(steps)
+    for step in steps:
+        new = [each for each in step.operands if each not in seen and len(seen) < MOST_FOLLOWED]
+        steps += dict.fromkeys(new)
+        seen.update(new)
+    return [step for step in steps if not (step.site or step.operands or step.is_weight)]
+
+
 def first_with(last: Step, trait: Callable[[Step], object]) -> Step:
     """Where a dtype or a device came in. Of several places, the user's own, and then the earliest."""
     wanted, found, seen = trait(last), [], {last}
