@@ -87,20 +87,21 @@ def program(example, kind=None, seed=None):
         raise
 
 
-def sweep(build, name, options):
-    example, result = build(), Result()
-    _, findings, bugs = guarded(functools.partial(program, example), options.level)
+def sweep(name, faults, seed=0, level="full"):
+    example = architectures.build(name) if name in architectures.BUILDERS else vision(name)
+    result = Result()
+    _, findings, bugs = guarded(functools.partial(program, example), level)
     if bugs or any(finding.family == "shape" for finding in findings):
         result.failures.append(f"with no fault: {bugs or findings[0].message}")
     result.counts["healthy models"] += 1
-    for number in range(options.faults):
+    for number in range(faults):
         kind = KINDS[number % len(KINDS)]
-        faulty = functools.partial(program, example, kind, f"{name} {number} {options.seed}")
+        faulty = functools.partial(program, example, kind, f"{name} {number} {seed}")
         plain = attempt(faulty)
         if not (isinstance(plain, Exception) and hasattr(plain, "__notes__")):
             result.counts["raise nothing, or cannot be planted"] += 1
             continue
-        _, findings, bugs = guarded(faulty, options.level)
+        _, findings, bugs = guarded(faulty, level)
         error = next((each for each in findings if each.severity == "error"), None)
         origin = error and error.origin and (error.origin.file, error.origin.line)
         verdict = TRACED if origin == planted_line(kind) and error.family == "shape" else MISSED
@@ -116,15 +117,14 @@ def main():
     parser.add_argument("--faults", type=int, default=4, help="in each model")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--level", default="full")
-    builders = {
-        name: functools.partial(architectures.build, name)
-        for name in architectures.BUILDERS
-        if name not in architectures.LAYERS
-    }
+    names = [name for name in architectures.BUILDERS if name not in architectures.LAYERS]
     if importlib.util.find_spec("torchvision"):
-        builders |= {name: functools.partial(vision, name) for name in VISION.split()}
-    subjects = {name: (build, name) for name, build in builders.items()}
-    total = run(parser, subjects, lambda subject, options: sweep(*subject, options))
+        names += VISION.split()
+
+    def with_options(name, options):
+        return sweep(name, options.faults, options.seed, options.level)
+
+    total = run(parser, {name: name for name in names}, with_options)
     share = total.counts[TRACED] / max(total.counts[TRACED] + total.counts[MISSED], 1)
     print(f"{share:.1%} of those that raise {TRACED}")
     return int(share < WANTED or any("no fault" in each for each in total.failures))

@@ -63,6 +63,11 @@ def test_a_finding_stands_in_its_cell_with_an_origin_in_an_earlier_one(execute):
         assert cell.stderr == ""
 
 
+def test_a_size_has_its_origin_in_the_cell_that_built_the_layer(execute):
+    earlier = execute("head = torch.nn.Linear(5, 2)")
+    assert f"5 was set at Cell In[{earlier.number}]:1" in execute("head(torch.ones(3))").error
+
+
 def test_a_healthy_cell_gives_its_result_and_nothing_else(execute):
     cell = execute("torch.ones(2).sum()")
     assert (cell.status, cell.result, cell.stderr) == ("ok", "tensor(2.)", "")

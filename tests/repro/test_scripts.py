@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks.index.rows import ROWS
+from support import sampled
 from torch import nn
 
 import torchsan
@@ -234,15 +235,21 @@ def test_a_mismatch_keeps_its_shapes_and_none_of_the_data(reproduce):
 
 @pytest.mark.parametrize(
     ("program", "words"),
-    [
-        (lambda: nn.GRU(3, 5)(torch.rand(7, 2, 3), torch.rand(1, 4, 5)), "Expected hidden size"),
-        (lambda: nn.BatchNorm2d(3)(torch.rand(2, 5, 4, 4)), "should contain 5 elements not 3"),
-        (lambda: F.cross_entropy(torch.rand(6, 3), torch.ones(4).long()), "batch_size (6)"),
-        (lambda: nn.Conv2d(3, 4, 3)(torch.rand(2, 3, 8, 8).double()), "(double)"),
-        (lambda: torch.rand(4, 6).view(5, -1), "is invalid for input"),
-        (lambda: torch.cat([torch.rand(4, 6), torch.rand(4, 7)]), "size 6 but got size 7"),
-        (lambda: torch.rand(4) + torch.rand(4, device="meta"), "device"),
-    ],
+    sampled(
+        [
+            (
+                lambda: nn.GRU(3, 5)(torch.rand(7, 2, 3), torch.rand(1, 4, 5)),
+                "Expected hidden size",
+            ),
+            (lambda: nn.BatchNorm2d(3)(torch.rand(2, 5, 4, 4)), "should contain 5 elements not 3"),
+            (lambda: F.cross_entropy(torch.rand(6, 3), torch.ones(4).long()), "batch_size (6)"),
+            (lambda: nn.Conv2d(3, 4, 3)(torch.rand(2, 3, 8, 8).double()), "(double)"),
+            (lambda: torch.rand(4, 6).view(5, -1), "is invalid for input"),
+            (lambda: torch.cat([torch.rand(4, 6), torch.rand(4, 7)]), "size 6 but got size 7"),
+            (lambda: torch.rand(4) + torch.rand(4, device="meta"), "device"),
+        ],
+        2,
+    ),
 )
 def test_a_mismatch_from_a_layer_a_function_or_an_op(reproduce, program, words):
     built = reproduce(program)

@@ -8,6 +8,7 @@ import sys
 import pytest
 import sweep_architectures
 import sweep_planted_faults
+import sweep_planted_mismatches as mismatches
 import sweep_pytorch_samples as samples
 import torch
 from support import ROOT, sampled
@@ -83,3 +84,10 @@ def test_the_sweep_notices_a_false_alarm(monkeypatch):
 def test_the_sweep_notices_a_wrong_line(monkeypatch):
     monkeypatch.setattr(sites.Sites, "here", sites.Sites.live)
     assert sweep_planted_faults.sweep("GATConv", [2]).counts[sweep_planted_faults.WRONG] == 1
+
+
+@pytest.mark.parametrize("name", sampled(["bert", "llama", "vit"], 1))
+def test_planted_mismatches_are_traced_to_their_line(name):
+    result = mismatches.sweep(name, faults=4)
+    assert result.failures == []
+    assert result.counts[mismatches.TRACED] >= 3

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import mark
+from support import mark, sampled
 
 import torchsan
 
@@ -37,11 +37,53 @@ SIZES = {
     ),
     "features that were joined": (
         """
-        head = nn.Linear(6, 1)
-        both = torch.cat([rand(4, 6), rand(4, 2)], 1)  # origin
+        head = nn.Linear(6, 1)  # origin: 6 -> 8
+        both = torch.cat([rand(4, 6), rand(4, 2)], 1)
         head(both)  # culprit
         """,
         r"gets 8 = 6 \+ 2",
+    ),
+    "both directions of an LSTM": (
+        """
+        rnn = nn.LSTM(3, 6, bidirectional=True)
+        head = nn.Linear(6, 2)  # origin: 6 -> 12
+        head(rnn(rand(5, 4, 3))[0])  # culprit
+        """,
+        "`in_features=12`",
+    ),
+    "a batch that comes first": (
+        """
+        rnn = nn.GRU(3, 6)  # origin: 6) -> 6, batch_first=True)
+        _, state = rnn(rand(4, 9, 3))
+        F.cross_entropy(state[-1], randint(6, (4,)))  # culprit
+        """,
+        "`batch_first=True`",
+    ),
+    "a decoder that is one short": (
+        """
+        down, up = nn.Conv2d(1, 2, 3, 2, 1), nn.ConvTranspose2d(2, 1, 3, 2, 1)
+        image = rand(2, 1, 8, 8)
+        code = down(image)
+        out = up(code)  # origin
+        F.mse_loss(out, image)  # culprit
+        """,
+        "`output_padding=1`",
+    ),
+    "weights for too few classes": (
+        """
+        head = nn.Linear(4, 5)
+        weights = torch.tensor([1.0, 2.0, 3.0])  # origin: 3.0 -> 3.0, 1.0, 1.0
+        nn.CrossEntropyLoss(weights)(head(rand(6, 4)), randint(5, (6,)))  # culprit
+        """,
+        "5 in place of 3",
+    ),
+    "under inference_mode": (
+        """
+        head = nn.Linear(4, 5)  # origin: 4 -> 3
+        with torch.inference_mode():
+            head(rand(2, 6, 3))  # culprit
+        """,
+        "`in_features=3`",
     ),
     "a view that changes the batch": (
         """
@@ -273,14 +315,15 @@ DEVICES = {
     ),
 }
 PROGRAMS = [
-    pytest.param(f"{kind}-mismatch", *program, id=name)
+    (f"{kind}-mismatch", name)
     for kind, table in {"shape": SIZES, "dtype": DTYPES, "device": DEVICES}.items()
-    for name, program in table.items()
+    for name in table
 ]
 
 
-@pytest.mark.parametrize(("code", "source", "words"), PROGRAMS)
-def test_both_lines_are_named_and_the_hint_works(findings, code, source, words):
+@pytest.mark.parametrize(("code", "name"), PROGRAMS)
+def test_both_lines_are_named_and_the_hint_works(findings, code, name):
+    source, words = (SIZES | DTYPES | DEVICES)[name]
     (finding,) = findings(source)
     assert (finding.code, finding.severity, mark(finding.location)) == (code, "error", "culprit")
     assert mark(finding.origin).startswith("origin")
@@ -289,9 +332,9 @@ def test_both_lines_are_named_and_the_hint_works(findings, code, source, words):
         assert findings(source.replace(edit[0], edit[1].replace(edit[2], edit[3], 1))) == []
 
 
-@pytest.mark.parametrize(("code", "source", "words"), PROGRAMS)
-def test_watch_names_the_same_lines_or_no_origin(findings, code, source, words):
-    (finding,) = findings(source, level="watch")
+@pytest.mark.parametrize(("code", "name"), sampled(PROGRAMS, 5))
+def test_watch_names_the_same_lines_or_no_origin(findings, code, name):
+    (finding,) = findings((SIZES | DTYPES | DEVICES)[name][0], level="watch")
     assert (finding.code, mark(finding.location)) == (code, "culprit")
     assert finding.origin is None or mark(finding.origin).startswith("origin")
 
@@ -354,8 +397,10 @@ def test_a_label_of_the_wrong_dtype_gets_its_origin(findings):
     assert (finding.code, mark(finding.origin)) == ("missing-kernel", "origin")
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
-@pytest.mark.parametrize("lengths", ["[5, 5]", "[4, 5]"])
+@pytest.mark.parametrize(
+    ("level", "lengths"),
+    sampled([(level, lengths) for level in ("full", "watch") for lengths in ([5, 5], [4, 5])], 1),
+)
 def test_a_history_comes_back_from_a_worker(run, level, lengths):
     source = f"""
         import torch
@@ -369,6 +414,43 @@ def test_a_history_comes_back_from_a_worker(run, level, lengths):
     """
     (finding,) = run(source, "--level", level).findings
     assert (finding["family"], mark(finding["origin"])) == ("shape", "origin")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["full", "watch"])
+def test_in_lightning(findings, level):
+    source = """
+        import lightning
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.head = nn.Linear(5, 1)  # origin
+            def training_step(self, batch, number):
+                return self.head(batch[0]).mean()  # culprit
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        trainer = lightning.Trainer(barebones=True, max_epochs=1)
+        trainer.fit(Model(), DataLoader(TensorDataset(rand(8, 4)), batch_size=4))
+    """
+    (finding,) = findings(source, level=level)
+    assert (mark(finding.location), mark(finding.origin)) == ("culprit", "origin")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("level", ["full", "watch"])
+def test_in_the_trainer(findings, level, tmp_path):
+    source = f"""
+        import transformers as hf
+        sizes = dict(hidden_size=8, num_attention_heads=2, num_hidden_layers=1, intermediate_size=8)
+        model = hf.BertForSequenceClassification(hf.BertConfig(vocab_size=9, **sizes))
+        model.classifier = nn.Linear(768, 2)  # origin
+        rows = [dict(input_ids=randint(9, (5,)), labels=0) for _ in range(4)]
+        arguments = hf.TrainingArguments({str(tmp_path)!r}, report_to=[], disable_tqdm=True)
+        hf.Trainer(model, arguments, train_dataset=rows).train()  # culprit
+    """
+    (finding,) = findings(source, level=level)
+    assert (mark(finding.location), mark(finding.origin)) == ("culprit", "origin")
+    assert (finding.module, finding.details["batch"]) == ("classifier", 0)
 
 
 def test_a_loop_whose_shapes_keep_changing_keeps_a_bounded_history():

@@ -72,14 +72,15 @@ class Failure:
 
 
 def text_of(error: Exception) -> str:
-    """Of an error from a worker, the part after the worker's traceback."""
-    text = re.split(r"\n\w+Error: ", str(error))[-1]
+    """Of an error from a worker or from the compiler, the error that it quotes."""
+    text = re.split(r"\n\w+Error: |got \w+Error\(.", str(error))[-1].split("\n\n")[0]
     return " ".join(text.split())[:LONGEST_TEXT]
 
 
 def layer_at(site: Site) -> Module | None:
     module = next(iter(site.modules), None)
-    is_torchs = module is not None and type(module).forward.__module__.startswith("torch.nn.")
+    forward = type(module).forward if module is not None else Module.forward
+    is_torchs = forward is not Module.forward and forward.__module__.startswith("torch.nn.")
     in_torch = bool(site.stack) and places.is_in("torch", site.stack[-1].file)
     place = place_of(site)
     after = site.stack[site.stack.index(place) + 1 :] if place else site.stack
@@ -161,14 +162,14 @@ def of_traceback(history: History, error: Exception) -> Failure | None:
             return None
     else:
         failure.may_be_foreign = not site.stack[-1].library and type(error) is not RuntimeError
+    if type(error).__module__.startswith("torch._"):
+        return failure  # The compiler's frames hold none of the program's tensors.
     named: dict[int, tuple[str, Tensor]] = {}
     for name, value in _state(failure, entries[-1][0]) or _given(entries, failure.layer):
         for tensor in tensors_in(value):
             named.setdefault(id(tensor), (name, tensor))
     tensors = list(named.values())[:MOST_OPERANDS]
     failure.operands = [(name, history.of(t)) for name, t in tensors if not t.is_nested]
-    for buffer in failure.layer.buffers() if failure.layer is not None else ():
-        history.of(buffer).is_weight = True
     if call := _python_call(failure, [frame for frame, _ in entries]):
         failure.call = call[0], _with_steps(history, call[1])
     if not places.is_in("torch", site.stack[-1].file):

@@ -15,7 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
 
 from torchsan._compat import autograd, dispatch
 from torchsan._compat.ops import OpInfo
@@ -139,6 +140,11 @@ class History:
             return made
         return view or Step(tensor, operands=(made,), is_view=True)
 
+    def note_weights(self, model: Module) -> None:
+        for weight in model.parameters():
+            if not is_lazy(weight) and _has_storage(weight):
+                self._of_storage(weight).is_weight = True
+
     def has_run(self, is_there: Callable[[Step], bool]) -> bool:
         return any(map(is_there, list(self._steps.values())))
 
@@ -163,7 +169,7 @@ class History:
         elif not info.is_pointwise and call.values is not None and call.args:
             given = getattr(call.args[0], "shape", None)
         results = call.results
-        if results is None or info.has_scratch_results:
+        if results is None:
             results = [each for each in tensors_in(call.result) if self._is_new(each, info)]
         for number, result in enumerate(results):
             key = site, info.label, number, result.shape, result.dtype, result.device, given

@@ -114,7 +114,7 @@ def _dtype_hint(made: Step, wanted: torch.dtype, is_weight: bool) -> str:
         return (
             f"this call is outside autocast, or has no rule in it: convert the tensor with `{cast}`"
         )
-    if is_weight:
+    if is_weight and made.op != "lift_fresh":
         return (
             f"keep all weights in {dtype_name(wanted)}, or convert this one for the call: `{cast}`"
         )

@@ -118,6 +118,11 @@ class Mismatches:
 
     def _draft(self, failure: Failure, phase: Phase | None = None) -> Draft | None:
         models = failure.site.modules[-1:]
+        # Under `inference_mode` a view does not tell that it is of a weight.
+        for model in (*models, *self._monitor.sites.models()):
+            self._history.note_weights(model)
+        for name, step in failure.operands:
+            step.is_weight |= name in ("weight", "running_mean")  # A loss's or a norm's buffer.
         if not any(next(model.parameters(), None) is not None for model in models):
             models = self._monitor.sites.models()
         if failure.owner is not None:
@@ -140,7 +145,9 @@ class Mismatches:
         if not _is_about_sizes(failure) or (mismatch := sizes.read(failure)) is None:
             return None
         models = [*models, *self._monitor.sites.models()]
-        return size_faults.fault(failure, mismatch, models, self._has_worked(failure))
+        return size_faults.fault(
+            failure, mismatch, self._history, models, self._has_worked(failure)
+        )
 
     def _has_worked(self, failure: Failure) -> bool:
         """Whether the failing layer has taken another input, so that its weights are not to blame."""

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Iterable
 
-from torch.nn import Module
+from torch.nn import Module, RNNBase
+from torch.nn.parameter import is_lazy
 
 from torchsan.checks.shape import tracing, words
 from torchsan.checks.shape.failure import Failure, layer_at, layer_name
-from torchsan.checks.shape.history import RESHAPES, SLICES, TRANSPOSES, Step
+from torchsan.checks.shape.history import RESHAPES, SLICES, TRANSPOSES, History, Step
 from torchsan.checks.shape.sizes import Mismatch
 from torchsan.checks.shape.tracing import Axis, Decision
 from torchsan.core.fault import Fault
@@ -18,7 +19,7 @@ _FILLED = frozenset(("zeros", "ones", "full", "eye", "arange", "linspace", "empt
 
 
 def fault(
-    failure: Failure, mismatch: Mismatch, models: list[Module], has_worked: bool
+    failure: Failure, mismatch: Mismatch, history: History, models: list[Module], has_worked: bool
 ) -> tuple[Fault, Step | None]:
     """The fault, and the step that is its origin. `has_worked`: the failing layer has run before."""
     tensor = mismatch.tensor
@@ -30,6 +31,12 @@ def fault(
     ours = [each for axis in mismatch.given for each in tracing.decisions(axis)]
     theirs = tracing.decisions(mismatch.other) if mismatch.other else []
     blamed = _blamed(mismatch, ours, theirs, models, has_worked)
+    if tensor is not None and (layer := _sequence_first(mismatch)):
+        made = tracing.decisions(Axis(history.of(next(layer.parameters())), 0))[-1].axis.step
+        fix = (
+            f"if the batch comes first, build the `{type(layer).__name__}` with `batch_first=True`"
+        )
+        return _arranged(mismatch, fix, tensor, made, "the layer was built")
     remarks = _decided("origin", blamed)
     rest = theirs if blamed in ours else ours
     if mismatch.other is not None:
@@ -57,9 +64,8 @@ def _decided(title: str, decision: Decision | None) -> tuple[words.Remark, ...]:
     axis, sizes = decision.axis, [str(each.size) for each in decision.sources]
     text = f"{axis.size} was set"
     if sizes:
-        text = (
-            f"{' and '.join(dict.fromkeys(sizes))} became {axis.size} by {words.maker(axis.step)}"
-        )
+        parts = (" x " if axis.step.is_view else " + ").join(sizes)
+        text = f"{parts} became {axis.size} by {words.maker(axis.step)}"
     return words.made_at(title, text, axis.step)
 
 
@@ -73,28 +79,25 @@ def _blamed(
     shared = {each.axis for each in ours} & {each.axis for each in theirs}
     own = [each for each in (*ours, *theirs) if each.axis not in shared]
     seen = [each for each in own or ours if each.axis.step.site is not None]
-    # A call that was given the right size, and changed it.
     sizes = [axis.size for axis in mismatch.given]
-    is_new_layer = not has_worked and any(each.is_weight for each in theirs)
-    for each in seen:
+    # A layer that has never worked is where a fix goes, unless another's size is rarer.
+    untried = next((each for each in theirs if each.is_weight and each in seen), None)
+    untried = None if has_worked else untried
+    for each in seen if len(sizes) == 1 else ():
         wanted = [mismatch.wanted] if each in ours else sizes
-        if is_new_layer and each.axis.step.op in RESHAPES:
-            continue  # One factor of a flattened size may happen to be the layer's size.
-        if len(sizes) == 1 and any(source.size in wanted for source in each.sources):
-            return each
-    weights = [each for each in seen if each.is_weight]
+        if any(source.size in wanted for source in each.sources):
+            # This call was given the right size. After an exact stride, the upsampling is wrong.
+            is_exact = _is_strided(each) and not each.sources[0].size % each.axis.size
+            return untried or ((ours if each in ours else theirs)[0] if is_exact else each)
+    weights = [] if has_worked else [each for each in seen if each.is_weight]
     if len(sizes) == 1 and mismatch.other is not None and mismatch.wanted:
-        # A factor of the size is no suspect if no value of it gives the size that is wanted.
         whole, needed = max(sizes[0], 1), mismatch.wanted
         weights = [w for w in weights if w in theirs or _may_give(w.axis.size, whole, needed)]
-    if weights and not has_worked:
+    if weights:
         layers = {module for model in models for module in model.modules()}
-        # Of two equally rare sizes, that of the layer that failed.
         rarest = min(weights, key=lambda d: (_layers_with(d.axis.size, layers), d in ours))
-        on_each_side = all(any(each.is_weight for each in side) for side in (ours, theirs) if side)
-        if _layers_with(rarest.axis.size, layers) <= 1 or (on_each_side and theirs):
-            return rarest
-        if not theirs and all(each.is_weight for each in ours if not each.sources):
+        only_weights = not theirs and all(each.is_weight for each in ours if not each.sources)
+        if untried or only_weights or _layers_with(rarest.axis.size, layers) <= 1:
             return rarest
     data = [each for each in seen if not each.is_weight]
     if any(each.axis.step.site is None and not each.is_weight for each in own):
@@ -104,10 +107,31 @@ def _blamed(
     roots = [each for each in data if not each.sources]
     if mismatch.wanted is None:
         return next(iter(data), None)
-    return next(iter(filled or roots or data or [w for w in weights if not has_worked]), None)
+    return next(iter(filled or roots or data or weights), None)
+
+
+def _sequence_first(mismatch: Mismatch) -> Module | None:
+    """A recurrent layer that took the length of the sequences for the size of the batch."""
+    if mismatch.other is None or len(mismatch.given) != 1:
+        return None
+    for axis, other in ((mismatch.given[0], mismatch.other), (mismatch.other, mismatch.given[0])):
+        for step, given in tracing.calls(axis.step):
+            layer = layer_at(step.site) if step.site else None
+            if isinstance(layer, RNNBase) and not layer.batch_first and given is not None:
+                if axis.dim == 0 and given.shape[:2] == (other.size, axis.size):
+                    return layer
+                break
+    return None
+
+
+def _is_strided(decision: Decision) -> bool:
+    op, sources = decision.axis.step.op, decision.sources
+    has_stride = "pool" in op or op == "convolution"
+    return has_stride and bool(sources) and sources[0].size >= 2 * decision.axis.size > 0
 
 
 def _may_give(part: int, whole: int, wanted: int) -> bool:
+    """A factor of a size is no suspect if no value of it gives the size that is wanted."""
     return not part or bool(whole % part) or not wanted % (whole // part)
 
 
@@ -124,14 +148,9 @@ def _layout_decided(axis: Axis, failure: Failure) -> Step | None:
 def _layers_with(size: int, layers: Iterable[Module]) -> int:
     """A size that only one layer has is the likelier to be a slip."""
     return sum(
-        any(size in weight.size() for weight in layer.parameters(recurse=False))
+        any(not is_lazy(each) and size in each.shape for each in layer.parameters(recurse=False))
         for layer in layers
-        if not any(map(_is_lazy, layer.parameters(recurse=False)))
     )
-
-
-def _is_lazy(weight: object) -> bool:
-    return type(weight).__name__.startswith("Uninitialized")
 
 
 def _hint(failure: Failure, mismatch: Mismatch, blamed: Decision, is_ours: bool) -> str:
@@ -141,19 +160,25 @@ def _hint(failure: Failure, mismatch: Mismatch, blamed: Decision, is_ours: bool)
     size = side.size if is_ours else mismatch.wanted
     if blamed.is_weight:
         is_direct = len(mismatch.given) == 1 and axis.size == side.size
-        return _rebuild(failure, blamed, is_ours, size, wanted) if is_direct else ""
+        if not is_direct:
+            return ""
+        otherwise = f"; if {size} is meant, the other side has to change" * is_ours
+        return _rebuild(failure, blamed, is_ours, size, wanted) + otherwise
     if "pool" in step.op or step.op == "convolution":
         source = blamed.sources[0].size if blamed.sources else 0
-        if source >= 2 * axis.size > 0 and source % axis.size:
+        if _is_strided(blamed) and source % axis.size:
             return (
                 f"a stride rounds the odd size {source} down to {axis.size}, so upsampling cannot "
                 "restore it: pad the input to a multiple of all the strides together, or resize "
                 "with `F.interpolate(x, size=skip.shape[2:])`"
             )
         if source == wanted:
-            return f"to keep the size {source}, give {words.maker(step)} `padding='same'` and " + (
-                "no stride, or shrink the other branch in the same way"
+            return (
+                f"to keep the size {source}, give {words.maker(step)} `padding='same'` and no "
+                "stride, or shrink the other branch in the same way"
             )
+        if 0 < source < axis.size == size and wanted == axis.size + 1:
+            return f"give {words.maker(step)} `output_padding=1`, so that it gives {wanted}"
     if step.op in RESHAPES and any(each.size == wanted for each in blamed.sources):
         return (
             f"the reshape of {words.shape(blamed.sources[0].step.shape)} to "
@@ -220,10 +245,10 @@ def _rank_fault(mismatch: Mismatch, tensor: Step) -> tuple[Fault, Step | None]:
 
 
 def _arranged(
-    mismatch: Mismatch, hint: str, tensor: Step, made: Step | None
+    mismatch: Mismatch, hint: str, tensor: Step, made: Step | None, text: str = ""
 ) -> tuple[Fault, Step | None]:
-    text = f"{words.shape(made.shape)} came from {words.maker(made)}" if made else ""
-    if made is not None and made.is_weight:
-        text = "the dimension of size 1 was set"
+    if made is not None and not text:
+        came = f"{words.shape(made.shape)} came from {words.maker(made)}"
+        text = "the dimension of size 1 was set" if made.is_weight else came
     remarks = (*words.made_at("origin", text, made), *words.sizes(tensor))
     return Fault(CODE, mismatch.message, hint, details=_details(mismatch), remarks=remarks), made

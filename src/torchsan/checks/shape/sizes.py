@@ -27,7 +27,7 @@ _RANK = re.compile(
 _PAD = (
     "if the samples differ in length, pad them in a `collate_fn`, with "
     "`nn.utils.rnn.pad_sequence(samples, batch_first=True)`; if they are images, resize or crop "
-    "them to one size"
+    "them to one size, and convert them all to RGB"
 )
 
 
@@ -105,6 +105,8 @@ def _product(failure: Failure) -> Mismatch | None:
     elif len(whole) == 1 and other.size == 1:
         found.hint = "if these are samples with one feature each, pass `x.unsqueeze(1)`"
     found.is_layout = bool(found.hint)
+    if len(whole) == 2 and math.prod(whole) == other.size and not found.hint:
+        found.hint = "if the model got one sample with no batch dimension, pass `x.unsqueeze(0)`"
     return found
 
 
@@ -150,6 +152,18 @@ def _too_small(failure: Failure) -> Mismatch | None:
         image,
         (Axis(image, dim),),
         hint="use a larger input, pad the convolutions, or leave out a stride or a pooling layer",
+    )
+
+
+def _batch_of_one(failure: Failure) -> Mismatch | None:
+    given = dict(reversed(failure.operands)).get("input")
+    if "more than 1 value per channel" not in failure.text or given is None:
+        return None
+    return Mismatch(
+        f"{failure.subject} is in training, and {shape(given.shape)} has one value for each channel",
+        given,
+        (Axis(given, 0),),
+        hint="give the training loader `drop_last=True`, and call `model.eval()` before predicting",
     )
 
 
@@ -373,6 +387,7 @@ def _differing(failure: Failure, shapes: list[tuple[int, ...]]) -> list[tuple[in
     elif len(short) == 1 and "channels" in failure.text:
         shift = 1
     dims = [dim for dim, size in enumerate(short) if size != long[dim + shift]]
+    dims.sort(key=lambda dim: 1 in (short[dim], long[dim + shift]))  # Those may broadcast.
     # A target has no dimension for the classes.
     dims = dims[-1:] if "target" in failure.text and shift else dims[:1]
     return [
@@ -409,5 +424,5 @@ def _axes(failure: Failure, size: int, taken: list[Step]) -> list[Axis]:
 
 _READERS: tuple[Reader, ...] = (
     *(_product, _convolution, _too_small, _joined, _reshaped, _divided, _not_contiguous),
-    *(_broadcast, _class_axis, _rank, _quoted),
+    *(_broadcast, _class_axis, _batch_of_one, _rank, _quoted),
 )

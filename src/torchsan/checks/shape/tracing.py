@@ -156,12 +156,24 @@ def calls(last: Step) -> Iterator[tuple[Step, Step | None]]:
     for _ in range(MOST_FOLLOWED):
         if step is None:
             return
-        call, given = call_of(step.site), main_operand(step)
-        while given is not None and (call_of(given.site) == call if given.site else given.is_view):
-            given = main_operand(given)
+        given = _given_to_call(step)
         if step.site is not None:
             yield step, given
         step = given
+
+
+def _given_to_call(last: Step) -> Step | None:
+    """Follows the main operand first. A recurrent layer's leads to a state that it made itself."""
+    call, inside, seen = call_of(last.site), [last], set()
+    while inside:
+        step = inside.pop()
+        if step is not last and not (call_of(step.site) == call if step.site else step.is_view):
+            return step
+        data = [each for each in step.operands if is_of_weight(last) or not is_of_weight(each)]
+        new = [each for each in dict.fromkeys(data) if each not in seen]
+        seen.update(new)
+        inside += sorted(new, key=lambda each: each is main_operand(step))
+    return None
 
 
 def rank_decided(last: Step) -> Step | None:
