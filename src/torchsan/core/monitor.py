@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar, cast
 
 from torchsan._compat import autograd, dispatch, needs
@@ -93,6 +95,17 @@ class Monitor:
         if wanted != thread.looking and self.mode is not None:
             thread.looking = wanted
             self.mode.switch(wanted)
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Switch the dispatch mode off for the block."""
+        before, self.thread.resting = self.thread.resting, True
+        self.look()
+        try:
+            yield
+        finally:
+            self.thread.resting = before
+            self.look()
 
     def look_away(self) -> None:
         if self.thread.looking and self.mode is not None:

@@ -1,7 +1,7 @@
 """Notices compiled and scripted code, so that the closing line can say what was not seen."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -52,15 +52,8 @@ def _unseen(check: Callable[..., Any]) -> Callable[..., Any]:
     """It computes with TorchScript's constants, which do not pass a dispatch mode."""
 
     def with_mode_off(*args: Any, **kwargs: Any) -> Any:
-        if (monitor := active()) is None or monitor.thread.resting:
+        with monitor.resting() if (monitor := active()) else nullcontext():
             return check(*args, **kwargs)
-        monitor.thread.resting = True
-        monitor.look()
-        try:
-            return check(*args, **kwargs)
-        finally:
-            monitor.thread.resting = False
-            monitor.look()
 
     return with_mode_off
 

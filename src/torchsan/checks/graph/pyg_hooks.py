@@ -1,12 +1,12 @@
 """PyG: a graph is filled in step by step, so each step is noted, and it is judged at its use."""
 
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from torchsan._compat import dispatch
 from torchsan.checks.graph import (
@@ -84,7 +84,8 @@ def _patch_transforms(undo: ExitStack) -> None:
 def _noting(assign: Function) -> Function:
     @dispatch.uncompiled
     def noted(store: Any, key: str, value: Any) -> None:
-        if not torch.compiler.is_compiling() and (monitor := active()):
+        # In this order, as it runs for each attribute of each sample, mostly with no monitor.
+        if not is_dynamo_compiling() and (monitor := active()) and not is_compiling():
             caller = sys._getframe(1)
             if not _is_pygs(caller, "separate"):  # It takes a graph out of a checked batch.
                 try:
@@ -135,7 +136,7 @@ def _copying(copy: Function) -> Function:
     @dispatch.uncompiled
     def copied(store: Any, *memo: Any) -> Any:
         result = copy(store, *memo)
-        if not torch.compiler.is_compiling() and (past := histories.get(store)) is not None:
+        if not is_compiling() and (past := histories.get(store)) is not None:
             pyg_unfixed.dismiss(store)  # The copy may be the one that is fixed.
             histories.put(result, History(past.built))
             for key, assigned in past.assignments.items():
@@ -157,7 +158,7 @@ def _unnoted(monitor: Monitor, fill: Function, args: Any, kwargs: Any) -> Any:
 def _constructing(initialise: Function) -> Function:
     @dispatch.uncompiled
     def constructed(graph: Any, /, *args: Any, **kwargs: Any) -> None:
-        monitor = None if torch.compiler.is_compiling() or not (args or kwargs) else active()
+        monitor = None if is_compiling() or not (args or kwargs) else active()
         if monitor is None:
             return initialise(graph, *args, **kwargs)
         _unnoted(monitor, initialise, (graph, *args), kwargs)
@@ -202,12 +203,15 @@ def _note_loaded(monitor: Monitor, _: None, store: Any, state: Any) -> None:
 def _batching(collate: Function) -> Function:
     @dispatch.uncompiled
     def checked(cls: Any, data_list: Any, *args: Any, **kwargs: Any) -> Any:
-        monitor = None if torch.compiler.is_compiling() else active()
+        monitor = None if is_compiling() else active()
         if monitor is None:
             return collate(cls, data_list, *args, **kwargs)
         graphs = data_list if isinstance(data_list, list | tuple) else list(data_list)
+        # Batching runs several ops for each graph. They are no glue that `watch` has a use for.
+        is_unseen = monitor.batches.pinned is not None and not monitor.sees_ops
         try:
-            batch, slices, shifts = _unnoted(monitor, collate, (cls, graphs, *args), kwargs)
+            with monitor.resting() if is_unseen else nullcontext():
+                batch, slices, shifts = _unnoted(monitor, collate, (cls, graphs, *args), kwargs)
         except (RuntimeError, IndexError) as error:
             with monitor.checking():
                 pyg_batches.explain(monitor, graphs, error)
