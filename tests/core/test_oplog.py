@@ -213,6 +213,15 @@ def test_an_index_that_was_mixed_on_the_device_has_its_origin(device):
     assert (finding.details["position"], mark(finding.origin)) == ([5], "origin")
 
 
+def test_a_fault_that_is_read_for_a_look_at_an_integer_op_is_raised(device, capfd):
+    def program():
+        torch.ones(3, device=device).take(torch.tensor([3], device=device))  # culprit
+        torch.ones(2, dtype=torch.uint8, device=device) * 2
+
+    assert mark(error_of(program).location) == "culprit"
+    assert "bug" not in capfd.readouterr().err
+
+
 def test_a_wrap_that_starts_in_a_later_step_is_found(device):
     weight = nn.Parameter(torch.ones((), device=device))
     levels = iter([10, 20, 30, 200, 200, 200])
@@ -239,7 +248,7 @@ def test_what_an_unseen_kernel_wrote_is_not_blamed_on_the_next_op(device, make, 
 
     finding = error_of(program)
     assert finding.code in ("nonfinite-input", "uninitialized-memory")
-    assert "Triton" in finding.hint or "compiled kernel" in finding.hint
+    assert "extension" in finding.hint or "compiled kernel" in finding.hint
 
 
 def test_the_log_keeps_no_tensor_alive(device):

@@ -99,6 +99,13 @@ class ValueRead(NamedTuple):
         return _DESTINATIONS[self.to]
 
 
+class KernelLaunched(NamedTuple):
+    """A Triton kernel, which is no op, has been launched. It may have written any of `tensors`."""
+
+    name: str
+    tensors: list[Tensor]
+
+
 class OpsWanted(NamedTuple):
     """At `watch`, a family asks to see every op until the next update, or until `ops` were seen."""
 

@@ -95,7 +95,9 @@ class OpLog:
         if self.defers(values):
             buffer = self._buffer(values.device)
             if not self._records(buffer):
-                self._write(buffer, buffer.stream_number(), values, then)
+                with self._lock:
+                    buffer.write(values, buffer.stream_number())
+                    self.waiting.append((buffer, then))
         elif self.waiting:
             with self._lock:
                 self.waiting.append((ranges.range_of(values), then))
@@ -117,14 +119,9 @@ class OpLog:
         if not any(each is thing for each in list(self._held)):
             self._held.append(thing)
 
-    def _write(self, buffer: ranges.Buffer, stream: int, values: Tensor, then: Then | Slot) -> None:
-        with self._lock:
-            buffer.write(values, stream)
-            self.waiting.append((buffer, then))
-
     def record(self, call: Call, results: Sequence[Tensor]) -> None:
         """Give each float result a slot, which is filled in at the read. They are plain tensors."""
-        arguments = context = None
+        arguments = None
         for values in results:
             if values.dtype not in ranges.FLOATS:
                 continue
@@ -136,8 +133,6 @@ class OpLog:
                 context = self._context(call)
             number = 0 if values is call.result else _position(values, call.result)
             self._record(call, names, arguments, values, values, number, context)
-        if len(self.waiting) >= MOST_WAITING:
-            self.read()
 
     def record_output(self, call: Call, output: Output, measured: Tensor | None = None) -> None:
         """The same for any output. `measured` stands in for one whose values have yet to arrive."""
@@ -147,8 +142,6 @@ class OpLog:
         number = number if output.tensor is values else None
         measured = values if measured is None else measured
         self._record(call, names, arguments, values, measured, number, self._context(call))
-        if len(self.waiting) >= MOST_WAITING:
-            self.read()
 
     def _record(
         self,
@@ -170,16 +163,19 @@ class OpLog:
         is_part = call.info.written and not covers_storage(values)
         rest = (getattr(storage, name, None) or Slot()) if is_part else None
         setattr(storage, name, slot)
-        slot.record = (
-            call.info,
-            names,
-            arguments,
-            *self._described((values,)),
-            number,
-            rest,
-            context,
-        )
-        self._write(buffer, stream, measured, slot)
+        kept, size = storage, storage.nbytes()
+        if size > LARGEST_KEPT or self._kept > MOST_KEPT:
+            kept = weakref.ref(storage)  # type: ignore[assignment]
+        else:
+            self._kept += size
+        offset = values.storage_offset()
+        result = slot, values.dtype, values.shape, Tensor, kept, values.stride(), offset
+        slot.record = call.info, names, arguments, result, number, rest, context
+        with self._lock:
+            buffer.write(measured, stream)
+            self.waiting.append((buffer, slot))
+        if len(self.waiting) >= MOST_WAITING:
+            self.read()
 
     def _described(self, arguments: Iterable[Any]) -> list[Any]:
         """Each tensor becomes a plain tuple with the fields of a `Logged`."""
@@ -189,14 +185,18 @@ class OpLog:
             if kind in dispatch.PLAIN_CLASSES:
                 try:
                     storage = kept = each.untyped_storage()
-                    size = storage.nbytes()
-                    if size > LARGEST_KEPT or self._kept > MOST_KEPT:
+                    slot = getattr(storage, self.slots.attribute, None)
+                    made = slot.record[3] if slot is not None and slot.record else None
+                    if made is not None:
+                        kept = made[4]
+                    elif (size := storage.nbytes()) > LARGEST_KEPT or self._kept > MOST_KEPT:
                         kept = weakref.ref(storage)
                     else:
                         self._kept += size
-                    slot = getattr(storage, self.slots.attribute, None)
                     offset = each.storage_offset()
                     each = slot, each.dtype, each.shape, kind, kept, each.stride(), offset
+                    if each == made:
+                        each = made  # Fewer objects live until the read.
                 except RuntimeError:  # It is sparse or nested.
                     each = tuple(self._logged(each, None))
             elif kind is list or kind is tuple:

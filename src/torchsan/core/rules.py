@@ -88,6 +88,7 @@ class Rules:
         self._before: list[tuple[Ops, Check]] = []
         self._after: list[tuple[Ops, Check]] = []
         self._around: list[tuple[Ops, Callable[[OpInfo, Kernel], Kernel]]] = []
+        self._forward_only: list[object] = []
         self.on_failure: list[Callable[[Call, Exception], Any]] = []
         """For an op that raised. Each gives a result to go on with or NotImplemented, or reports."""
         self.routes: dict[int, Any] = {}
@@ -110,20 +111,27 @@ class Rules:
         check: Check,
         dtypes: Collection[torch.dtype] = (),
         phase: Phase | None = None,
+        backward: bool = True,
     ) -> None:
-        self._after.append((ops, self._filtered(check, dtypes, phase)))
+        """Without `backward`, a backward pass that records no graph pays nothing for the rule."""
+        self._after.append((ops, check := self._filtered(check, dtypes, phase)))
+        self._forward_only += [check] * (not backward)
         self.routes.clear()
 
-    def around(self, ops: Ops, wrap: Callable[[OpInfo, Kernel], Kernel]) -> None:
-        """`wrap` is asked once for each op. The kernel that it gives must contain its own bugs."""
+    def around(
+        self, ops: Ops, wrap: Callable[[OpInfo, Kernel], Kernel], backward: bool = True
+    ) -> None:
+        """`wrap` is asked once for each route. The kernel that it gives must contain its own bugs."""
         self._around.append((ops, wrap))
+        self._forward_only += [wrap] * (not backward)
         self.routes.clear()
 
-    def route(self, info: OpInfo, kernel: Kernel) -> Route:
+    def route(self, info: OpInfo, kernel: Kernel, is_backward: bool = False) -> Route:
         def filed(rules: list[tuple[Ops, Any]]) -> tuple[Any, ...]:
-            return tuple(
+            own = (
                 rule for ops, rule in rules if (ops(info) if callable(ops) else info.name in ops)
             )
+            return tuple(rule for rule in own if not (is_backward and rule in self._forward_only))
 
         for wrap in filed(self._around):
             kernel = wrap(info, kernel)

@@ -91,7 +91,8 @@ class Site:
     @cached_property
     def is_in_package(self) -> bool:
         """Whether a library other than torch and NumPy made the call, and not the user."""
-        files = (code.co_filename for code, _ in self._shown)
+        # A function mode only hands the call on.
+        files = (c.co_filename for c, _ in self._shown if c.co_name != "__torch_function__")
         callers = (f for f in files if not (places.is_in("torch", f) or places.is_in("numpy", f)))
         return any(map(places.is_library, itertools.islice(callers, 1)))
 

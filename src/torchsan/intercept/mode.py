@@ -31,7 +31,10 @@ def install(monitor: Monitor) -> None:
 class _Route:
     """How one op is run and looked at in this session."""
 
-    def __init__(self, op: Any, monitor: Monitor, mode: dispatch.BottomMode) -> None:
+    def __init__(
+        self, op: Any, monitor: Monitor, mode: dispatch.BottomMode, is_backward: bool
+    ) -> None:
+        """`is_backward`: for the op's calls in a backward pass that records no graph."""
         self.info = info = ops.op_info(op)
         self.may_be_glue = not (info.is_foreach or op.namespace == "profiler")
         """A foreach op goes over all weights or gradients."""
@@ -52,8 +55,10 @@ class _Route:
         route = Route((), kernel, ())
         if not self.decomposes:
             with monitor.session.contained():
-                route = monitor.rules.route(info, kernel)
+                route = monitor.rules.route(info, kernel, is_backward)
         self.before, self.kernel, self.after = route
+        self.is_located_view = info.is_located_view and not is_backward
+        self.has_site = not (info.is_idle or is_backward)
         self.is_unwanted = info.is_idle and not (self.decomposes or self.before or self.after)
 
 
@@ -74,12 +79,14 @@ class _Mode(dispatch.BottomMode):
     ) -> Any:
         kwargs = kwargs or {}
         monitor = self._monitor
-        route = self._routes.get(id(op))
+        is_backward = _graph_task_id() != -1 and not _is_grad_enabled()
+        key = id(op) + is_backward
+        route = self._routes.get(key)
         if route is None:
             if not dispatch.is_operator(op):
                 monitor.session.cannot_see(f"the inside of {op.name()}")
                 return op(*args, **kwargs)
-            route = self._routes[id(op)] = _Route(op, monitor, self)
+            route = self._routes[key] = _Route(op, monitor, self, is_backward)
         has_subclass = types and types != (Tensor,)
         if has_subclass and (done := self._for_subclasses(op, types, args, kwargs)) is not _PLAIN:
             return done
@@ -105,7 +112,7 @@ class _Mode(dispatch.BottomMode):
                 raise
         monitor.ops_seen += 1
         try:
-            if route.info.is_located_view and torch.is_grad_enabled() and args[0].requires_grad:
+            if route.is_located_view and _is_grad_enabled() and args[0].requires_grad:
                 monitor.sites.note_view(2)
             if route.is_unwanted:
                 return result
@@ -134,7 +141,7 @@ class _Mode(dispatch.BottomMode):
                 call.results = results if all(map(is_plain, results)) else None
         elif route.overwrites_self and result is call.args[0] and is_plain(result):
             call.results = (result,)
-        if not info.is_idle and (autograd.graph_task_id() == -1 or torch.is_grad_enabled()):
+        if route.has_site:
             call.site = site = monitor.sites.live(3)
             monitor.sites.note_forward(site, result)
         # The rules come first, as they may ask what the memory held before.
@@ -191,5 +198,6 @@ class _Mode(dispatch.BottomMode):
                 monitor.origins.note(output.values, site, info, moved)
 
 
+_graph_task_id, _is_grad_enabled = autograd.graph_task_id, torch.is_grad_enabled
 _PLAIN = object()
 _COMPLEX = frozenset((torch.complex32, torch.complex64, torch.complex128))

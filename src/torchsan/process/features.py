@@ -14,6 +14,7 @@ _AFTER_FAMILIES = {
     "torchsan.intercept.steps": "the checks around backward and the optimizer",
     "torchsan.intercept.host_transfers": "the check of results that leave the program",
     "torchsan.intercept.blind_spots": "the notice of compiled and scripted code",
+    "torchsan.intercept.launches": "the notice of Triton kernels",
     "torchsan.intercept.profiling": "the pause while PyTorch's profiler runs",
     "torchsan.intercept.compiled": "the checks inside compiled regions",
     "torchsan.intercept.loaders": "the batch and rows of a finding",

@@ -48,8 +48,8 @@ class Cuts:
         self._gradient: Cut | None = None
         self._last_in_model: dict[str, Marks] = {}
         monitor.share(grad_mode.patch)
-        monitor.rules.after(_computes, self._computed)
-        monitor.rules.after(["detach"], self._detached)
+        monitor.rules.after(_computes, self._computed, backward=False)
+        monitor.rules.after(["detach"], self._detached, backward=False)
         monitor.rules.after(["_local_scalar_dense"], self._read_as_number)
         monitor.rules.after(["lift_fresh"], self._arrived)
         monitor.events.subscribe(events.ValueRead, self._read)

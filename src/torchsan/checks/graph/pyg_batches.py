@@ -208,7 +208,7 @@ def _size_flaws(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> I
 def _differ(first: object, second: object) -> bool:
     if not isinstance(first, Tensor) or not isinstance(second, Tensor):
         return False
-    return second.dim() == 1 and not torch.equal(first.cpu(), second)
+    return second.dim() == 1 and not torch.equal(first.cpu(), second.cpu())
 
 
 def _dropped_nodes(batch: Any, store: Any, slices: Any, graphs: Sequence[Any]) -> Iterator[Flaw]:

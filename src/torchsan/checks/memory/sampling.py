@@ -30,7 +30,7 @@ class Sampling:
         self._rise = float(FIRST_RISE)
         self._samples_for_a_row = 1
         monitor.events.subscribe(events.BackwardEnded, self._backward_ended)
-        monitor.rules.after(LAYERS, self._layer_ran)
+        monitor.rules.after(LAYERS, self._layer_ran, backward=False)
         if monitor.settings.level == "watch":
             monitor.events.subscribe(events.CallStarts, self._call_starts)
 

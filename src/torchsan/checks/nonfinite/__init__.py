@@ -1,5 +1,6 @@
 """Family `nonfinite`: follows each NaN and Inf from its source, and reports it where it does damage."""
 
+from torchsan.checks.nonfinite import launches
 from torchsan.checks.nonfinite.compiled import Compiled
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.reads import Reads
@@ -21,6 +22,7 @@ def install(monitor: Monitor) -> None:
     Scanner(monitor, tracker, Writes(monitor, tracker, verdicts))
     monitor.provide(Updates(monitor, tracker, verdicts))
     Compiled(monitor, tracker)
+    launches.install(monitor, tracker)
     Refusals(monitor, tracker, verdicts, reads)
     monitor.provide(Skips(monitor, verdicts))
     Unwritten(monitor)

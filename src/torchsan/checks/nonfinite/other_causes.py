@@ -51,7 +51,7 @@ def may_have_been_there(held: str, op: str) -> Fault:
     return Fault(
         "nonfinite-input",
         f"{held} first shows in the result of `{op}`, and its source is unknown",
-        "an operand may have held it already, if a Triton kernel or an extension wrote that: "
+        "an operand may have held it already, if an extension wrote that: "
         "test the output of such a kernel with `torch.isfinite`",
     )
 
@@ -99,7 +99,7 @@ def never_written(held: str | None, op: str) -> Fault:
         + (f", and its memory held {held}" if held else ""),
         "`torch.empty`, `torch.Tensor(n, m)` and `to_empty` leave what was in memory: use "
         "`torch.zeros`, or fill it with a function of `nn.init`. After `to_empty`, also set each "
-        "parameter and buffer that the checkpoint lacks. If a Triton kernel or an extension "
+        "parameter and buffer that the checkpoint lacks. If an extension "
         "fills it, the value may come from there",
     )
 

@@ -31,6 +31,7 @@ from torchsan.checks.precision.wraps import ComparedConstants, Wraps
 from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Kernel
+from torchsan.findings import SanitizerError
 
 ON_ACCELERATOR = (
     "lost updates on the accelerator, and floats that are lost after the first step "
@@ -130,6 +131,8 @@ class _Watcher:
         observers: list[Observer] = []
         try:
             observers = self._prepare(run)
+        except SanitizerError:  # A look begins with a read of the log.
+            raise
         except Exception as error:
             monitor.session.bug(error)
         result = kernel(*args, **kwargs)

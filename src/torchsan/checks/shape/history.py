@@ -123,8 +123,10 @@ class History:
         self._of_line: dict[object, deque[tuple[Any, ...]]] = defaultdict(deque)
         self.recent: deque[Step] = deque(maxlen=MOST_RECENT)
         """The results of the latest ops, which may have no name in the program."""
-        monitor.rules.after(_makes_tensors, self._made)
-        monitor.rules.around(lambda info: info.name in _VIEWS and not info.written, self._viewing)
+        monitor.rules.after(_makes_tensors, self._made, backward=False)
+        monitor.rules.around(
+            lambda info: info.name in _VIEWS and not info.written, self._viewing, backward=False
+        )
 
     def of(self, tensor: Tensor) -> Step:
         tensor = dispatch.local_shard(tensor)
