@@ -1,19 +1,14 @@
-"""Each code's fixed example is its faulty one with the printed hint applied, and trains sanely.
-
-A new code joins by itself if its example takes over code from the hint. For a hint in words, quote
-those that the example follows in `IN_WORDS`.
-"""
+"""Each code's fixed example follows the printed hint, and then trains to a sane loss."""
 
 import ast
 import contextlib
-import difflib
 import itertools
-import keyword
 import re
 import runpy
 
 import pytest
 import torch
+from hints import follows
 from support import sampled, settings_from
 from torch.overrides import TorchFunctionMode
 
@@ -22,54 +17,11 @@ from torchsan.findings import catalogue
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CODES = {
-    name: entry
-    for name, entry in catalogue.codes().items()
-    if not entry.log and getattr(entry, "ranks", 1) == 1
-}
-IN_WORDS = {
-    "assertion-failed": "what it requires of your input",
-    "batch-count-mismatch": "count them again",
-    "divergence": "by a factor of 10",
-    "edge-crosses-graphs": "check the graphs' sizes",
-    "edge-out-of-range": "subtract 1",
-    "feature-count-mismatch": "repeat their features",
-    "fully-masked-row": "unmask the diagonal",
-    "impossible-target": "downsample less",
-    "lossy-cast": "subtract the first one before the cast",
-    "lost-update": "start it as a float64 tensor",
-    "nonfinite-result": "is not defined for them",
-    "nonfinite-untraced": "--full-from 0",
-    "out-of-memory": "check the shapes at this line",
-    "saved-tensor-overwritten": "make a new tensor",
-    "shape-mismatch": "`in_features=144`",
-    "weights-cut-off": "no `.detach()`",
-    "shadow-mismatch": "run this op in float32",
-    "size-mismatch": "shorten the lengths in the same way",
-    "unrepeatable-fault": "a random generator of your own",
+    name: entry for name, entry in catalogue.codes().items() if not entry.log and entry.ranks == 1
 }
 STEPS = 10
 LARGEST = 1e4
 """Of a loss, a gradient or a result. A divisor that is clamped at 1e-8 gives 1e7 or more."""
-_TOKEN = re.compile(r"\d[\d.]*(?:e-?\d+)?|\.?\w+(?:\(|=(?!=))?|[=!<>]=|[-+*/<>~]")
-_OWN_NAMES = ("op(", "torch", "nn", "F", ".nn", ".functional")
-
-
-def tokens(code, placeholders=True):
-    """A bare name in a hint stands for any of the program's, unless it is all there is."""
-    found = [each for each in _TOKEN.findall(code) if each not in _OWN_NAMES]
-    names = [each for each in found if each.isidentifier() and not keyword.iskeyword(each)]
-    kept = [each for each in found if not (placeholders and each in names)] or found
-    return {each.strip(".(=") or each for each in kept}
-
-
-def followed_code(hint, faulty, fixed):
-    """The hint's pieces of code that the edit has written, or moved."""
-    lines = list(difflib.ndiff(faulty.splitlines(), fixed.splitlines()))
-    old, new = ([line[2:].strip() for line in lines if line[0] == sign] for sign in "-+")
-    written = tokens("\n".join(new), placeholders=False)
-    replaced = tokens("\n".join(line for line in old if line not in new), placeholders=False)
-    pieces = ((piece, tokens(piece)) for piece in re.findall(r"`([^`]+)`", hint))
-    return [piece for piece, needed in pieces if needed <= written and not needed <= replaced]
 
 
 class Training(TorchFunctionMode):
@@ -148,10 +100,7 @@ def _restored():
 def test_the_example_follows_its_hint_and_then_trains(name, tmp_path):
     entry = CODES[name]
     hint = hint_of(entry, tmp_path)
-    if name in IN_WORDS:
-        assert IN_WORDS[name] in hint
-    else:
-        assert followed_code(hint, entry.faulty, entry.fixed), f"`fixed` does not follow: {hint}"
+    assert follows(entry, hint), f"`fixed` does not follow this; see tests/hints.py: {hint}"
     losses = losses_of(entry.fixed, tmp_path, **settings_from(entry.options))
     assert all(abs(loss) < LARGEST for loss in losses), losses
 

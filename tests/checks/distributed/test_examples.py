@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from hints import follows
 from support import ROOT
 
 from torchsan.findings import catalogue
@@ -18,5 +19,6 @@ def test_the_examples_do_what_the_entry_says(ranks, name):
     [finding] = ranks(entry.faulty, entry.ranks, prelude="").findings
     assert finding["code"] == name
     assert set(finding["details"]) <= DOCUMENTED
+    assert follows(entry, finding["hint"]), finding["hint"]
     fixed = ranks(entry.fixed, entry.ranks, prelude="")
     assert (fixed.status, fixed.findings) == (0, [])
