@@ -11,6 +11,7 @@ import re
 IN_WORDS = {
     "assertion-failed": "what it requires of your input",
     "batch-count-mismatch": "count them again",
+    "collective-mismatch": "move the call out of it",
     "divergence": "by a factor of 10",
     "diverging-loss": "to about 0.0012",
     "edge-crosses-graphs": "check the graphs' sizes",
@@ -25,6 +26,8 @@ IN_WORDS = {
     "nonfinite-result": "is not defined for them",
     "nonfinite-untraced": "--full-from 0",
     "out-of-memory": "check the shapes at this line",
+    "parameter-remade": "make it once",
+    "replica-drift": "not `model.module`",
     "samples-mixed": "check the `dim`",
     "saved-tensor-overwritten": "make a new tensor",
     "shadow-mismatch": "run this op in float32",

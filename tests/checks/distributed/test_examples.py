@@ -19,6 +19,7 @@ def test_the_examples_do_what_the_entry_says(ranks, name):
     [finding] = ranks(entry.faulty, entry.ranks, prelude="").findings
     assert finding["code"] == name
     assert set(finding["details"]) <= DOCUMENTED
-    assert follows(entry, finding["hint"]), finding["hint"]
+    # A note reports no fault, so its hint is no fix.
+    assert finding["severity"] == "note" or follows(entry, finding["hint"]), finding["hint"]
     fixed = ranks(entry.fixed, entry.ranks, prelude="")
     assert (fixed.status, fixed.findings) == (0, [])
