@@ -111,7 +111,7 @@ class Outsiders:
             site = outsider.made_at
             if site is None or site.location is None or self._fresh_steps < TIMES_REMADE:
                 continue
-            is_layer = any(places.is_in("torch/nn/modules", each.file) for each in site.stack[-3:])
+            is_layer = any(places.is_in("torch.nn.modules", each.file) for each in site.stack[-3:])
             if (outsider.is_in_forward or is_layer or outsider.shape in unused) and _is_as_made(
                 run, outsider
             ):
