@@ -9,6 +9,7 @@ import pytest
 import sweep_architectures
 import sweep_planted_faults
 import sweep_planted_mismatches as mismatches
+import sweep_probe
 import sweep_pytorch_samples as samples
 import torch
 from support import ROOT, sampled
@@ -37,6 +38,11 @@ def test_pytorchs_samples_are_unharmed(name):
 )
 def test_an_architecture_is_unharmed(name):
     assert sweep_architectures.sweep(name).failures == []
+
+
+@pytest.mark.parametrize("name", sampled(["gpt2", "llama", "bloom", "t5", "resnet"], 1))
+def test_the_probe_is_silent_until_a_causal_mask_is_taken_away(name):
+    assert sweep_probe.sweep(name).failures == []
 
 
 @pytest.mark.parametrize("name", ["gpt2", "GATConv"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from checks.training.tables import Programs, batch, mlp
+from checks.training.tables import Programs, batch, loss_of, mlp, sgd
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -156,6 +156,16 @@ def accelerate_with_accumulation():
 @faulty("misplaced-clipping")
 def accelerate_clips_after_the_step():
     with_accelerate(late_clip=True)
+
+
+@faulty("misplaced-clipping", "before `backward`")
+def accelerate_clips_before_backward():
+    accelerator, optimizer = accelerate.Accelerator(cpu=True), sgd(model := mlp())
+    for _ in range(10):
+        optimizer.zero_grad()
+        accelerator.clip_grad_norm_(model.parameters(), 1.0)  # culprit
+        accelerator.backward(loss_of(model))
+        optimizer.step()
 
 
 @faulty("training-in-eval-mode")

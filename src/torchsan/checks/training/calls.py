@@ -1,5 +1,6 @@
 """Turns calls that run no op into this family's events: clipping, `eval`, loading and the like."""
 
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, training
 from torchsan.core.monitor import active
-from torchsan.core.patches import patched
+from torchsan.core.patches import patched, when_imported
 
 
 class OptimizerMade(NamedTuple):
@@ -21,6 +22,8 @@ class OptimizerMade(NamedTuple):
 class Clipping(NamedTuple):
     parameters: Any
     limit: Any
+    unscales: bool = False
+    """The call first unscales the gradients itself."""
 
 
 class ModeSet(NamedTuple):
@@ -43,8 +46,16 @@ class SchedulerSteps(NamedTuple):
 
 
 def patch(undo: ExitStack) -> None:
+    def patch_accelerate() -> None:
+        # With no gradients, it never comes to torch's clipping.
+        owner = getattr(sys.modules["accelerate.accelerator"], "Accelerator", None)
+        if hasattr(owner, "clip_grad_norm_"):
+            undo.enter_context(patched(owner, "clip_grad_norm_", _before(_by_accelerate)))
+
     undo.enter_context(patched(*training.optimizer_made(), _before(OptimizerMade)))
     undo.enter_context(patched(*training.norm_clipping(), _before(_by_norm)))
+    undo.enter_context(patched(nn.utils, "clip_grads_with_norm_", _before(_by_norm)))
+    undo.enter_context(when_imported("accelerate.accelerator", patch_accelerate))
     undo.enter_context(patched(nn.Module, "train", _before(_mode_set)))
     undo.enter_context(patched(nn.Module, "load_state_dict", _load))
     # One function under both of its names, so that it can still be pickled.
@@ -72,6 +83,12 @@ def _by_norm(parameters: Any, max_norm: Any, *_: object, **__: object) -> Clippi
 def _by_value(parameters: Any = None, clip_value: Any = 0, *_: object, **__: object) -> Clipping:
     """A generator must not be used up, so it stands for all the parameters."""
     return _by_norm(parameters if isinstance(parameters, Tensor | list) else None, clip_value)
+
+
+def _by_accelerate(
+    accelerator: object, parameters: Any = None, max_norm: Any = 0, *_: object, **__: object
+) -> Clipping:
+    return _by_value(parameters, max_norm)._replace(unscales=True)
 
 
 def _mode_set(module: nn.Module, mode: bool = True, *_: object, **__: object) -> ModeSet:

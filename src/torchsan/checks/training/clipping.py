@@ -100,7 +100,7 @@ class Clips:
             return "late" if gradients and bool(gradients[-1].any()) else "idle", {}
         if all(parameter.grad is None for parameter in optimizers.parameters(optimizer)):
             return "idle", {}
-        scaler = self._scaler and self._scaler()
+        scaler = self._scaler() if self._scaler and not event.unscales else None
         if scaler and self._run.monitor.scaling and not training.is_unscaled(scaler, optimizer):
             scale, limit = float(hooks.scaler_scale(scaler)), event.limit
             if limit <= LARGEST_PLAIN_LIMIT and limit * LEAST_SCALE < scale:

@@ -97,7 +97,7 @@ class Probe:
         mixed, leaks = [], []
         for place, alignment in aligned.items():
             dependence = Dependence(subject, place)
-            if dependence.output is None or not (dependence.x.requires_grad or dependence.steps):
+            if not dependence.is_used():
                 continue
             is_shifted = alignment is not None and bool(alignment.shift)
             if not (is_shifted and alignment and alignment.time == 0):

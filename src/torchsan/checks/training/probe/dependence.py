@@ -145,6 +145,14 @@ class Dependence:
         (gradient,) = self._gradients(pick, [source])
         return gradient is not None and bool((_is_felt(gradient) & region).any())
 
+    def is_used(self) -> bool:
+        """False for an input such as the labels, which only the loss reads."""
+        if self.output is None or self.x.requires_grad:
+            return self.output is not None
+        everywhere = torch.ones_like(self.x, dtype=torch.bool)
+        axes = (0,) if len(self.x) > 1 else (1,)
+        return self.holds(lambda output: output, everywhere, other_values(self.x, axes))
+
     def crossing(self, pick: Pick, region: Tensor, other: Tensor) -> tuple[Step | None, list[Step]]:
         """The first step that mixes `region` with the rest, on the way to the picked output.
 
