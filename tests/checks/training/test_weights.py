@@ -142,6 +142,24 @@ def first_order_meta_learning():
 
 
 @healthy
+def meta_learning_on_copies_that_are_gone():
+    def gradients(adapted):
+        loss_of(adapted).backward()
+        return adapted.weight.grad, adapted.bias.grad
+
+    optimizer = sgd(model := nn.Linear(4, 3))
+    for _ in range(7):
+        model.weight.grad, model.bias.grad = gradients(copy.deepcopy(model))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@faulty("parameter-remade")
+def a_head_is_made_in_the_loop():
+    fit(nn.Linear(4, 4), 7, loss=lambda body: nn.Linear(4, 1)(body(batch()[0])).sum())  # culprit
+
+
+@healthy
 def adversarial_training():
     optimizer = sgd(model := mlp())
     for _ in range(7):

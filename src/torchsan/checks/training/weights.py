@@ -31,6 +31,8 @@ class _Outsider:
     made_at: Site | None
     shape: tuple[int, ...]
     is_in_forward: bool
+    is_copy: bool
+    """It has its values from an optimizer's parameter, as in meta-learning."""
     steps: int = 0
 
 
@@ -47,13 +49,17 @@ class Outsiders:
         walks.readers.append(self._read)
         run.monitor.events.subscribe(events.UpdateStarts, self._before_update)
 
-    def _held(self) -> set[int]:
+    def _parameters(self) -> list[Tensor]:
         known = self._run.optimizers.items()
-        return {id(p) for optimizer, _ in known for p in optimizers.parameters(optimizer)}
+        return [p for optimizer, _ in known for p in optimizers.parameters(optimizer)]
+
+    def _held(self) -> set[int]:
+        return set(map(id, self._parameters()))
 
     def _read(self, nodes: list[Node]) -> None:
         leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
         held, monitor = self._held(), self._run.monitor
+        originals: set[int] | None = None
         for leaf in leaves if held else ():
             if id(leaf) in held or type(leaf) is not nn.Parameter or self._judged.get(leaf):
                 continue
@@ -64,7 +70,10 @@ class Outsiders:
                 # A module that is still running may be training the parameter by itself.
                 running = monitor.sites.live().modules
                 inside = site is not None and any(m not in running for m in site.modules)
-                new = _Outsider(weakref.ref(leaf), total, site, tuple(leaf.shape), inside)
+                # A copy keeps the origin of its values.
+                originals = originals or {id(monitor.origins.makers(p)) for p in self._parameters()}
+                is_copy = id(monitor.origins.makers(leaf)) in originals
+                new = _Outsider(weakref.ref(leaf), total, site, tuple(leaf.shape), inside, is_copy)
                 self._followed[id(leaf)] = new
                 self._new.append(new)
 
@@ -219,8 +228,8 @@ class Outsiders:
 def _is_as_made(run: Run, outsider: _Outsider) -> bool:
     """False for a copy that an inner loop has loaded or adapted, as in meta-learning."""
     parameter = outsider.parameter()
-    if parameter is None:
-        return True
+    if parameter is None or outsider.is_copy:
+        return not outsider.is_copy
     loaded = (p for module, _ in run.loaded.items() for p in module.parameters(recurse=False))
     is_changed = checksum(parameter) != outsider.checksum or run.trained.get(parameter)
     return not is_changed and not any(each is parameter for each in loaded)
