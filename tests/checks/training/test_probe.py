@@ -168,6 +168,7 @@ def test_what_may_be_time_first_is_a_note():
 def test_it_leaves_everything_as_it_was(level, capsys):
     def middle(net, h):
         print("forward")
+        net.last.weight.data.mul_(0.5)
         net.calls = getattr(net, "calls", 0) + 1
         return (net.layer(h) + random.random() + np.random.rand()).softmax(0).sum(1)
 

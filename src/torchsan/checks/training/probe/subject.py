@@ -66,7 +66,7 @@ class Subject:
 
 
 def _copy(model: nn.Module) -> nn.Module:
-    """A copy in `eval` mode that shares the weights' memory, and has none of the program's hooks."""
+    """A copy in `eval` mode with none of the program's hooks, and weights of its own to write to."""
     memo: dict[int, Any] = {}
     for module in model.modules():
         for table in training.forward_hook_tables(module):
@@ -77,7 +77,7 @@ def _copy(model: nn.Module) -> nn.Module:
             if isinstance(tensor, nn.Parameter):
                 if dispatch.stored_values(tensor) is not tensor:
                     raise NotPlain
-                memo[id(tensor)] = nn.Parameter(tensor.detach(), tensor.is_floating_point())
+                memo[id(tensor)] = nn.Parameter(tensor.detach().clone(), tensor.is_floating_point())
             elif not tensor.is_leaf:
                 memo[id(tensor)] = tensor.detach().clone()
     twin = copy.deepcopy(model, memo)
@@ -86,9 +86,6 @@ def _copy(model: nn.Module) -> nn.Module:
         module.training = isinstance(module, nn.RNNBase)
         if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
-        # It would write to the weights, to keep their norm.
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.max_norm = None
     return twin
 
 
