@@ -150,6 +150,16 @@ def issuer(files: Iterable[str]) -> Issuer:
     return next((name for part, name in _ISSUERS.items() if part in caller), "program")
 
 
+def waits_for_call(file: str) -> bool:
+    """Whether a thread that stands still in this file waits for the collective it has just made."""
+    return file == distributed_c10d.__file__
+
+
+def waits_for_ddp(file: str) -> bool:
+    """Whether one that is idle in this file is in DDP's C++ code."""
+    return file in (torch.autograd.graph.__file__, torch.nn.parallel.distributed.__file__)
+
+
 def exit_codes(error: BaseException | None) -> dict[int, int | None]:
     """Of the ranks, by pid, if this is the exception with which torchrun or `mp.spawn` gives up."""
     if isinstance(failures := getattr(error, "failures", None), dict):

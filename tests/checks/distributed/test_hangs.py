@@ -1,6 +1,7 @@
 """Jobs of real processes over gloo, which hang, abort or only wait."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -112,6 +113,14 @@ dist.barrier()  # culprit
         3,
         "deadlock",
         "ranks 0-2 wait for each other",
+    ),
+    "DDP's backward pass against another group": (
+        TRAINING.replace("# backward", "# origin")
+        + "second = dist.new_group()\ntrain(DDP(nn.Linear(3, 1)), 3 + rank)\n"
+        + "dist.all_reduce(torch.ones(1), group=second)  # culprit",
+        2,
+        "deadlock",
+        "ranks 0, 1 wait for each other",
     ),
     "groups in different orders": (
         """
@@ -236,6 +245,13 @@ def test_waits_that_look_like_hangs(ranks):
             dist.recv(torch.ones(6), rank - 1)
         if rank < 2:
             dist.send(torch.ones(2, 3), rank + 1)
+        # Receives that are open while each rank is slow inside torch, all under one line.
+        from functools import partial
+        slow = iter(DataLoader([6], None, collate_fn=time.sleep))
+        receive = partial(dist.irecv, torch.ones(1), (rank - 1) % 3)
+        works = [step() for step in (receive, partial(next, slow))]
+        dist.send(one, (rank + 1) % 3)
+        works[0].wait()
         # A call that one rank's backend refuses.
         if rank == 0:
             try:
@@ -276,25 +292,42 @@ def test_the_job_goes_on_without_its_store(ranks):
     assert "lost its connection to the job's store" in outcome.stderr
 
 
-@slow
-def test_two_nodes_end_with_the_same_finding(job):
-    source, _, code, message = HANGS["a collective under a condition"]
+def two_nodes(job, source, ranks_each):
+    """Each is a torchrun under a torchsan of its own. Gives their statuses and findings."""
     job.write(PRELUDE + source)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = (
-        f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 "
-        f"--master-port {port} --local-addr 127.0.0.1"
+        f"-m torch.distributed.run --nnodes 2 --nproc-per-node {ranks_each} --master-port {port} "
+        "--master-addr 127.0.0.1 --local-addr 127.0.0.1"
     )
     nodes = [
         subprocess.Popen(
-            f"env GLOO_SOCKET_IFNAME=lo {sys.executable} -m torchsan run --report node{node}.json "
+            f"{sys.executable} -m torchsan run --report node{node}.json "
             f"{sys.executable} {torchrun} --node-rank {node} program.py".split(),
             cwd=job.folder,
+            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
         )
         for node in (0, 1)
     ]
-    assert [node.wait(280) for node in nodes] == [66, 66]
-    for node in (0, 1):
-        [finding] = json.loads((job.folder / f"node{node}.json").read_text())["findings"]
-        assert (finding["code"], finding["message"]) == (code, message)
+    statuses = [node.wait(600) for node in nodes]
+    reports = [json.loads((job.folder / f"node{node}.json").read_text()) for node in (0, 1)]
+    return statuses, [report["findings"] for report in reports]
+
+
+@slow
+def test_two_nodes_end_with_the_same_finding(job):
+    source, _, code, message = HANGS["a collective under a condition"]
+    statuses, findings = two_nodes(job, source, 2)
+    assert statuses == [66, 66]
+    assert [(each["code"], each["message"]) for [each] in findings] == [(code, message)] * 2
+
+
+@slow
+def test_a_rank_that_gloo_aborts_on_another_node(job):
+    statuses, findings = two_nodes(
+        job, "dist.broadcast(torch.ones(4 - rank), 0)\ndist.barrier()", 1
+    )
+    [finding] = findings[0]
+    assert (statuses[0], finding["code"]) == (66, "collective-mismatch")
+    assert "float32 (4,), and rank 1 with float32 (3,)" in finding["message"]

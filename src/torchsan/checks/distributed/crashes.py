@@ -1,6 +1,7 @@
 """Finds the cause of a job's crash in what its ranks have left behind."""
 
 import dataclasses
+import itertools
 import os
 import signal
 from collections.abc import Mapping
@@ -58,16 +59,13 @@ def report(monitor: Monitor, states: States, killed: Killed) -> None:
 
 
 def _death(states: States, killed: Killed) -> Hang | None:
-    """The first collective that a killed rank did not enter, or else the last one that it did."""
-    dead = {rank: states[rank] for rank in killed if states[rank].ending == "killed"}
-    if not dead:
-        return None
-    calls = [
-        collective
-        for rank, state in sorted(states.items())
-        for collective in state.recent
-        if rank not in dead and any(each in collective.ranks for each in dead)
-    ]
-    missed = (each for each in calls if any(state.is_behind(each) for state in dead.values()))
-    collective = next(missed, calls[-1] if calls else None)
-    return collective and Hang("rank-ended", collective, sorted(dead))
+    """The first collective that a killed rank did not enter, or else one in which another failed."""
+    dead = [states[rank] for rank in sorted(killed) if states[rank].ending == "killed"]
+    others = [state for rank, state in sorted(states.items()) if rank not in killed]
+    calls = (each for state in others for each in state.recent)
+    missed = (each for each in calls if any(state.is_behind(each) for state in dead))
+    failed = (each for state in others if state.ending == "followed" for each in state.recent[-1:])
+    for collective in itertools.chain(missed, failed):
+        if ranks := [state.rank for state in dead if state.rank in collective.ranks]:
+            return Hang("rank-ended", collective, ranks)
+    return None

@@ -18,7 +18,7 @@ from torchsan.checks.distributed.channel import CUT_OFF, Channel, ChannelError
 from torchsan.checks.distributed.drift import Drift
 from torchsan.checks.distributed.duplicates import Duplicates
 from torchsan.checks.distributed.hangs import Hang, States
-from torchsan.checks.distributed.records import Ending, State
+from torchsan.checks.distributed.records import Collective, Ending, State
 from torchsan.checks.distributed.samples import Sampler
 from torchsan.checks.distributed.teams import WrapperCalled
 from torchsan.checks.distributed.watchdog import Watchdog
@@ -36,6 +36,7 @@ QUIET_TICKS = 4
 FRESH_TICKS = 60
 """For so long a turn comes each second, and then every four."""
 LAST_TURN_SECONDS = 5
+MOST_SIZES = 200
 
 
 class Member:
@@ -59,7 +60,8 @@ class Member:
         drift = Drift(monitor, self.rank)
         self.sampler = Sampler(monitor, self.recorder, self.channel)
         self.sampler.comparisons += [drift.compare, Duplicates(monitor, self.rank).compare]
-        self.recorder.listeners += [drift.before, self.sampler.before]
+        self.recorder.listeners += [self._post_new_size, drift.before, self.sampler.before]
+        self._sizes: set[object] = set()
         self._undo.enter_context(distributed.around_collectives(self.recorder.around))
         self._has_left = threading.Event()
         self._turn = threading.Lock()
@@ -92,6 +94,14 @@ class Member:
                         self._session.cannot_see(CUT_OFF)
                 except Exception as error:
                     return self._session.bug(error)
+
+    def _post_new_size(self, collective: Collective) -> None:
+        """gloo may abort the process in this call, and other machines cannot read the journal."""
+        size = collective.op, collective.dtype, collective.size
+        is_new = size not in self._sizes and len(self._sizes) < MOST_SIZES
+        if is_new and collective.tracked:
+            self._sizes.add(size)
+            self.channel.post_quietly(f"state/{self.rank}", self.recorder.past().to_data())
 
     def notice(self, event: object) -> None:
         """Pass on an event of this rank's. A loader's worker has a copy of the rank, and is none."""
@@ -155,7 +165,7 @@ class Member:
             if state.ending == "followed":
                 self._learn_verdict()
             else:
-                last = dataclasses.replace(state, recent=state.recent[-2:])
+                last = dataclasses.replace(state, recent=state.recent[-recorder.LAST_FEW :])
                 self.channel.post_quietly(f"state/{self.rank}", last.to_data())
         if self._journal is not None:
             self._journal.close()
@@ -172,11 +182,10 @@ class Member:
         return dataclasses.replace(state, ending=ending, cause=cause, frames=frames)
 
     def _learn_verdict(self) -> None:
-        if self.channel.is_held_by_rank_0 and self.rank != 0:
-            return  # It may be going at this moment.
         with contextlib.suppress(ChannelError):
             self._verdict = self._watchdog.verdict()
-            self._remote = self._watchdog.ended_elsewhere()
+            if self._verdict is None and self.channel.offer("crash", self.rank) == self.rank:
+                self._remote = self._watchdog.all_states()
 
     def explain(self) -> None:
         """The program ends with the error that a rank gets when its peer has gone."""

@@ -72,7 +72,8 @@ class Membership:
         if member is not None and member.pid == os.getpid():
             is_last = session.is_child or session.whole_program
             others = (each for each in threading.enumerate() if each is not threading.main_thread())
-            member.leave(error, None, for_good=is_last and all(each.daemon for each in others))
+            is_alone = error is not None or all(each.daemon for each in others)
+            member.leave(error, None, for_good=is_last and is_alone)
             _Process.member = None
             if error is not None:
                 member.explain()

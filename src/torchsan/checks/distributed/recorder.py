@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections import deque
@@ -18,7 +19,6 @@ from torchsan._compat.tensors import tensors_in
 from torchsan.checks.distributed import records
 from torchsan.checks.distributed.journal import KEPT, Journal
 from torchsan.checks.distributed.records import PAIRED, Collective, Frames, State
-from torchsan.core import places
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
 from torchsan.findings.words import dtype_name
@@ -28,6 +28,7 @@ MOST_SOURCE = 200
 MOST_GROUPS = 512
 """Each tag of a `send` makes a group, and a program may use a new tag for each message."""
 CHECKED_AT_A_CALL = 4
+LAST_FEW = 2
 
 Key = tuple[str, int]
 
@@ -57,6 +58,7 @@ class Recorder:
         self._counts_pairs = True
         self._thread = threading.get_ident()
         self._has_other_threads = False
+        self._cpu_time = 0.0
         self._lock = threading.RLock()
 
     def around(
@@ -188,13 +190,9 @@ class Recorder:
             counts = dict(self.counts)
         waits = [each for each in recent.values() if each in running or not each.tracked]
         waits = waits if is_still else []
-        in_call = bool(
-            waits
-            and frames
-            and waits[-1].tracked
-            and waits[-1].frames == here
-            and places.is_in("torch", frames[0][0].f_code.co_filename)
-        )
+        top = frames[0][0].f_code.co_filename if frames else ""
+        is_idle = self._is_idle()
+        in_call = bool(waits) and self._is_inside(waits[-1], here, top, is_idle)
         return State(
             self.rank,
             counts,
@@ -206,6 +204,29 @@ class Recorder:
             step=self._monitor.session.step,
             batches=self.batches,
         )
+
+    def _is_inside(self, collective: Collective, here: Frames, top: str, is_idle: bool) -> bool:
+        """Whether the thread is sure to wait for it, and does not work on while it is open."""
+        is_last = collective.tracked and collective is self._recent[-1]
+        if not (is_last and collective.frames == here):
+            return False
+        is_ddps = collective.issuer in ("gradients", "ddp") and distributed.waits_for_ddp(top)
+        return distributed.waits_for_call(top) or (is_ddps and is_idle)
+
+    def _is_idle(self) -> bool:
+        """Whether the main thread has used no CPU time since this was last asked."""
+        is_main = self._thread == threading.main_thread().ident
+        if not (is_main and hasattr(time, "pthread_getcpuclockid")):
+            return False
+        before = self._cpu_time
+        self._cpu_time = time.clock_gettime(time.pthread_getcpuclockid(self._thread))
+        return self._cpu_time == before
+
+    def past(self) -> State:
+        """Its last collectives alone."""
+        with self._lock:
+            recent = list(self._recent)[-LAST_FEW:]
+            return State(self.rank, dict(self.counts), recent, counts_pairs=self._counts_pairs)
 
     def close(self) -> None:
         with self._lock:

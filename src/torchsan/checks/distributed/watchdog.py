@@ -86,8 +86,8 @@ class Watchdog:
         report = self._channel.read("verdict")
         return Report.from_json(report).findings[0] if report else None
 
-    def ended_elsewhere(self) -> States:
-        return {rank: each for rank, each in self._states(self._keys).items() if each.ending}
+    def all_states(self) -> States:
+        return self._states(self._keys)
 
     def _has_proof(self, state: State, waited: float) -> bool:
         groups = dict.fromkeys(each.members for each in reversed(state.waiting_in))
@@ -125,7 +125,7 @@ class Watchdog:
         entered = {
             rank: each
             for rank, each in states.items()
-            if not each.entered.keys().isdisjoint(state.waits) or each.blocked
+            if not each.entered.keys().isdisjoint(state.waits)
         }
         self._conclude(state, {**entered, **current}, waited, self._agreed)
 
