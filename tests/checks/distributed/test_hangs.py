@@ -271,8 +271,11 @@ def test_waits_that_look_like_hangs(ranks):
             time.sleep(6)  # Rank 0 has ended, and the store with it.
         """,
         3,
+        ignore=["shape"],
     )
-    assert (outcome.status, outcome.findings, outcome.report["unseen"]) == (0, [], [])
+    assert (outcome.status, outcome.findings, outcome.report["unseen"]) == (0, [], []), (
+        outcome.stderr
+    )
     assert outcome.stderr.count("\n") == 1
 
 

@@ -138,9 +138,10 @@ def _party(hang: Hang, state: State | None, rank: int) -> Party:
     if state.blocked and (collective is None or hang.code == "deadlock"):
         prefix = "elsewhere, " * (hang.code != "deadlock")
         collective = state.waiting_in[-1]
-        words = f"{prefix}in {_described(collective)} with {ranks_named(collective.ranks)}"
-        if collective.op in PAIRED:
-            words = f"{prefix}in {_described(collective)}"
+        words = f"{prefix}in {_described(collective)}"
+        if collective.op not in PAIRED:
+            name = collective.group.partition("/")[0]
+            words += f", in group {name[:8]} ({ranks_named(collective.ranks)})"
     elif collective is not None and not has_gone:
         words = f"in {_described(collective)}"
     elif state.ending:

@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -70,9 +69,10 @@ class Membership:
     def _end(self, ending: BaseException | None) -> None:
         session, member, error = self._monitor.session, self._member, _failure(ending)
         if member is not None and member.pid == os.getpid():
+            from torchsan.checks.distributed.recorder import has_working_threads
+
             is_last = session.is_child or session.whole_program
-            others = (each for each in threading.enumerate() if each is not threading.main_thread())
-            is_alone = error is not None or all(each.daemon for each in others)
+            is_alone = error is not None or not has_working_threads()
             member.leave(error, None, for_good=is_last and is_alone)
             _Process.member = None
             if error is not None:

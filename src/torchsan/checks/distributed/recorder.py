@@ -198,7 +198,7 @@ class Recorder:
             counts,
             list(recent.values()),
             [each.key for each in waits],
-            blocked=in_call and not self._has_other_threads,
+            blocked=in_call and not (self._has_other_threads or has_working_threads()),
             counts_pairs=self._counts_pairs,
             frames=here,
             step=self._monitor.session.step,
@@ -244,6 +244,13 @@ def _payload(
         size = sum(each.numel() for each in tensors_in(args[operation.sized]))
     shape = list(first.shape) if len(shown) == 1 else [sum(each.numel() for each in shown)]
     return shape, dtype_name(first.dtype), size
+
+
+def has_working_threads() -> bool:
+    """Whether the program has a second thread that it waits for, which may yet make a collective."""
+    return any(
+        each is not threading.main_thread() and not each.daemon for each in threading.enumerate()
+    )
 
 
 def frames_of(site: Site) -> Frames:

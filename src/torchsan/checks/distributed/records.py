@@ -72,7 +72,7 @@ class State:
     waits: Sequence[tuple[str, int]] = ()
     """The keys of those that had not ended while it stood still."""
     blocked: bool = False
-    """It was inside the call of the last of `waits`, and had no other thread that communicates."""
+    """It was inside the call of the last of `waits`, and had no other thread that may communicate."""
     counts_pairs: bool = True
     """False once its sends and receives can no longer be matched with those of their peers."""
     counts_all: bool = True
