@@ -27,6 +27,19 @@ def default_group_change() -> tuple[Any, str]:
     return distributed_c10d, "_update_default_pg"
 
 
+def group_making() -> tuple[Any, str]:
+    """Called on every rank for each new group. On gloo it returns once all members have come."""
+    return distributed_c10d, "_new_process_group_helper"
+
+
+def made_group(args: tuple[Any, ...]) -> tuple[int, list[int]] | None:
+    """From that call: the group's number and ranks, unless only its members need make it."""
+    match args:
+        case (_, _, [_, *_] as ranks, _, _, str(name), *_) if name.isdecimal() and len(name) < 9:
+            return int(name), list(ranks)
+    return None
+
+
 def default_store() -> Any:
     return distributed_c10d._get_default_store()
 

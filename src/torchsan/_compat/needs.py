@@ -93,6 +93,7 @@ TRAINING = (
 )
 RANKS = (
     *_of("torch.distributed:distributed_c10d", "_update_default_pg _get_default_store"),
+    "torch.distributed:distributed_c10d._new_process_group_helper",
     "torch.nn.parallel:DistributedDataParallel._pre_forward",
     *_of("torch.distributed", "ProcessGroup.unbox Work.unbox PrefixStore.underlying_store"),
     "torch:_C._dispatch_keyset_full_after",

@@ -108,6 +108,18 @@ dist.barrier()  # culprit
         "rank-ended",
         "rank 0 waits in `barrier` for rank 1, which has ended",
     ),
+    "a group that one rank makes": (
+        "if rank == 0:\n    dist.new_group([0, 1])  # culprit\ndist.barrier()  # origin",
+        2,
+        "deadlock",
+        "ranks 0, 1 wait for each other",
+    ),
+    "a group that one rank leaves out": (
+        "if rank == 0:\n    dist.new_group([1])  # culprit\ndist.new_group([0, 1])  # origin",
+        2,
+        "collective-mismatch",
+        "rank 0 calls `new_group` of rank 1, and rank 1 `new_group` of ranks 0, 1",
+    ),
     "receives in a ring": (
         "dist.recv(torch.ones(1), (rank + 1) % 3)  # culprit",
         3,

@@ -113,6 +113,9 @@ train(lambda x: model(x[rank::2]).repeat(2, 1), model.parameters(), seed=0)
 graph = torch.randn(16, 3)
 train(lambda x: model(graph)[rank::2], model.parameters())
 """,
+    "the same inputs, and other targets": """
+train(lambda x: model(x) + rank, model.parameters(), seed=0)
+""",
     "shards of a layer": """
 from torch.distributed.nn.functional import all_reduce
 torch.manual_seed(rank)

@@ -62,7 +62,7 @@ def _death(states: States, killed: Killed) -> Hang | None:
     """The first collective that a killed rank did not enter, or else one in which another failed."""
     dead = [states[rank] for rank in sorted(killed) if states[rank].ending == "killed"]
     others = [state for rank, state in sorted(states.items()) if rank not in killed]
-    calls = (each for state in others for each in state.recent)
+    calls = (each for state in others for each in state.collectives)
     missed = (each for each in calls if any(state.is_behind(each) for state in dead))
     failed = (each for state in others if state.ending == "followed" for each in state.recent[-1:])
     for collective in itertools.chain(missed, failed):

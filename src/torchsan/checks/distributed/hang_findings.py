@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torchsan.checks.distributed import records
 from torchsan.checks.distributed.hangs import Hang, States
-from torchsan.checks.distributed.records import PAIRED, Collective, State
+from torchsan.checks.distributed.records import NEW_GROUP, PAIRED, Collective, State
 from torchsan.findings import Finding, Place, Remark
 from torchsan.findings.words import counted, ranks_named
 from torchsan.render import terminal
@@ -37,6 +37,10 @@ _SAME_STEPS = (
     "every rank must run the same number of backward passes. If the ranks have different numbers "
     "of batches, give each the same number{join}. If a rank skips a batch, let all skip it: "
     "`all_reduce` the condition first"
+)
+_SAME_GROUPS = (
+    "call `new_group` on every rank, also on those that are not in it, with the same ranks and in "
+    "the same order"
 )
 _JOIN = ", or put the loop under `with model.join():`"
 
@@ -74,6 +78,7 @@ def finding(hang: Hang, states: States, waited: float = 0) -> Finding:
         text = f"number {last.number:,}, {_described(last)}"
         remarks.append(Remark("last agreed", *_at(text, records.places_of(last.frames))))
     collective = blamed.collective or hang.collective
+    verb = "got" if collective.op == NEW_GROUP else _waits(blamed)  # It may have passed that.
     is_note = hang.code == "long-wait"
     return Finding(
         hang.code,
@@ -93,7 +98,7 @@ def finding(hang: Hang, states: States, waited: float = 0) -> Finding:
             "ranks": [_stored(party) for party in parties[:MOST_STORED]],
             "agreed": [_stored_call(each) for each in agreed],
         },
-        label=f"{ranks_named(blamed.ranks)} {_waits(blamed)} here",
+        label=f"{ranks_named(blamed.ranks)} {verb} here",
         remarks=tuple(remarks),
     )
 
@@ -139,7 +144,7 @@ def _party(hang: Hang, state: State | None, rank: int) -> Party:
         prefix = "elsewhere, " * (hang.code != "deadlock")
         collective = state.waiting_in[-1]
         words = f"{prefix}in {_described(collective)}"
-        if collective.op not in PAIRED:
+        if collective.op not in (*PAIRED, NEW_GROUP):
             name = collective.group.partition("/")[0]
             words += f", in group {name[:8]} ({ranks_named(collective.ranks)})"
     elif collective is not None and not has_gone:
@@ -190,6 +195,8 @@ def _payload(collective: Collective) -> str:
 
 def _described(collective: Collective) -> str:
     words = _named(collective)
+    if collective.op == NEW_GROUP:
+        return f"{words} of {ranks_named(collective.ranks)}"
     if collective.dtype:
         words += f", {_payload(collective)}" if "of the" in words else f" of {_payload(collective)}"
     if collective.peer is not None:
@@ -256,6 +263,8 @@ def _mismatch(hang: Hang, parties: list[Party], waited: float) -> tuple[str, str
     assert other is not None
     who, others = ranks_named(first.ranks), ranks_named(second.ranks)
     calls = "calls" if len(first.ranks) == 1 else "call"
+    if one.op == NEW_GROUP:
+        return f"{who} {calls} {_described(one)}, and {others} {_described(other)}", _SAME_GROUPS
     if (one.op != other.op and one.op not in PAIRED) or one.issuer != other.issuer:
         message = (
             f"{who} {_waits(first)} in {_named(one)} while {others} {_waits(second)} in "
@@ -289,6 +298,8 @@ def _mismatch(hang: Hang, parties: list[Party], waited: float) -> tuple[str, str
 
 def _hint_for_order(collectives: list[Collective]) -> str:
     issuers = {each.issuer for each in collectives}
+    if collectives[0].op == NEW_GROUP:
+        return _SAME_GROUPS
     if "fsdp" in issuers:
         return (
             "under FSDP each forward pass, backward pass and `state_dict()` is a collective: run "
@@ -330,6 +341,8 @@ def _ended(hang: Hang, parties: list[Party], waited: float) -> tuple[str, str]:
 
 def _deadlock(hang: Hang, parties: list[Party], waited: float) -> tuple[str, str]:
     message = f"{ranks_named(hang.ranks)} wait for each other, in calls that can never meet"
+    if any(party.collective and party.collective.op == NEW_GROUP for party in parties):
+        return message, _SAME_GROUPS
     if all(party.collective and party.collective.op in PAIRED for party in parties):
         return message, (
             "a `send` returns only once its `recv` is made: let one rank receive first, or post "

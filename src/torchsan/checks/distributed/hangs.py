@@ -33,7 +33,7 @@ def proven(waiter: State, states: States, endings: Collection[Ending]) -> Hang |
 def in_the_past(states: States, endings: Collection[Ending]) -> Hang | None:
     """The same for a job that has crashed, in which no rank can say where it waits."""
     cut_off = [each for _, each in sorted(states.items()) if each.ending != "ended"]
-    pairs = [(state, collective) for state in cut_off for collective in state.recent]
+    pairs = [(state, collective) for state in cut_off for collective in state.collectives]
     mismatches = (_mismatch(state, collective, states) for state, collective in pairs)
     ends = (_ended(collective, states, endings) for _, collective in pairs)
     return next(filter(None, mismatches), None) or next(filter(None, ends), None)

@@ -25,6 +25,7 @@ from torchsan.checks.distributed.watchdog import Watchdog
 from torchsan.core import events
 from torchsan.core.ignoring import EVERY_CODE
 from torchsan.core.monitor import Monitor
+from torchsan.core.patches import patched
 from torchsan.core.peer_failures import may_follow_from_peer
 from torchsan.core.sites import Site
 from torchsan.findings import Finding
@@ -63,6 +64,9 @@ class Member:
         self.recorder.listeners += [self._post_new_size, drift.before, self.sampler.before]
         self._sizes: set[object] = set()
         self._undo.enter_context(distributed.around_collectives(self.recorder.around))
+        self._undo.enter_context(
+            patched(*distributed.group_making(), self.recorder.around_new_group)
+        )
         self._has_left = threading.Event()
         self._turn = threading.Lock()
         self._ending: State | None = None

@@ -18,7 +18,7 @@ from torchsan._compat import autograd, distributed
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.distributed import records
 from torchsan.checks.distributed.journal import KEPT, Journal
-from torchsan.checks.distributed.records import PAIRED, Collective, Frames, State
+from torchsan.checks.distributed.records import NEW_GROUP, PAIRED, Collective, Frames, State
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
 from torchsan.findings.words import dtype_name
@@ -83,6 +83,26 @@ class Recorder:
                 self._running[collective.key] = collective, distributed.work_of(result)
         return result
 
+    def around_new_group(self, make: Callable[..., Any]) -> Callable[..., Any]:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            if (made := distributed.made_group(args)) is None:
+                return make(*args, **kwargs)
+            number, ranks = made
+            with self._monitor.checking(), self._lock:
+                call = Collective(
+                    NEW_GROUP, records.pack(ranks), number, NEW_GROUP, **self._caller()
+                )
+                self._add(call)
+                if self.rank in ranks:
+                    self._running[call.key] = call, None
+            try:
+                return make(*args, **kwargs)
+            finally:
+                with self._lock:
+                    self._running.pop((NEW_GROUP, number), None)
+
+        return recorded
+
     def _enter(
         self, operation: distributed.Operation, handle: dist.ProcessGroup, args: tuple[Any, ...]
     ) -> Collective | None:
@@ -112,8 +132,6 @@ class Recorder:
                 *_payload(operation, args, shown),
                 peer=peer,
                 tracked=backend == "gloo" and shown[0].is_cpu,
-                step=self._monitor.session.step,
-                batches=self.batches,
                 **self._caller(),
             )
             self._add(collective)
@@ -163,13 +181,14 @@ class Recorder:
             elif not frames and self.backward_site is not None:
                 frames = frames_of(self.backward_site)
                 issuer = issuer if site.stack else "gradients"
-        return {"issuer": issuer, "frames": frames, "silenced": silenced}
+        moment = {"step": self._monitor.session.step, "batches": self.batches}
+        return {"issuer": issuer, "frames": frames, "silenced": silenced, **moment}
 
     def drop_finished(self, most: int | None = None) -> None:
         """A handle keeps its tensors alive, so it is held no longer than needed."""
         with self._lock:
             for key, (_, work) in list(itertools.islice(self._running.items(), most)):
-                if work.is_completed():
+                if work is not None and work.is_completed():
                     del self._running[key]
 
     def position(self) -> object:

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 from torchsan.findings import Place
 
 PAIRED = ("send", "recv")
+NEW_GROUP = "new_group"
+"""Its calls are numbered like the collectives of a group of that name."""
 
 Frames = Sequence[Sequence[Any]]
 """The fields of each `Place`, from the blamed line outwards."""
@@ -50,6 +52,8 @@ class Collective(NamedTuple):
         if self.op in PAIRED:
             sent, room = (self, other) if self.op == "send" else (other, self)
             return (sent.size or 0) > (room.size or 0)
+        if self.op == NEW_GROUP:
+            return self.members != other.members
         if self.op != other.op:
             # NCCL's barrier is an all-reduce of one element, and passes for one.
             ops = {(each.op, each.size) for each in (self, other)}
@@ -93,6 +97,11 @@ class State:
     @property
     def waiting_in(self) -> list[Collective]:
         return [self.entered[key] for key in self.waits]
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """Without `new_group`, which a rank also calls for groups that it is not in."""
+        return [each for each in self.recent if each.op != NEW_GROUP]
 
     def is_behind(self, collective: Collective) -> bool:
         """Whether it is known not to have entered the collective."""

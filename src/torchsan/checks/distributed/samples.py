@@ -166,10 +166,10 @@ class Sampler:
         self._may_trade = True
 
     def _data(self, step: _Step) -> list[Tensor]:
-        """A batch alone proves nothing, as each rank may take its own part of it."""
+        """Each rank may take its own part of a batch, or have its own targets for one input."""
         if step.is_work_shared:
             return []
-        if step.inputs and not step.has_other_inputs:
+        if step.inputs and self._batch and not step.has_other_inputs:
             return [*step.inputs, *self._batch]
         if step.inputs or self._batch or not step.is_loss_shared:
             return [*step.inputs, *self._batch, *step.losses] if step.losses else []
