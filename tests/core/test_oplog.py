@@ -251,6 +251,15 @@ def test_what_an_unseen_kernel_wrote_is_not_blamed_on_the_next_op(device, make, 
     assert "extension" in finding.hint or "compiled kernel" in finding.hint
 
 
+def test_an_optimizer_may_write_through_views(device, capfd):
+    weight = nn.Parameter(torch.ones(2, dtype=torch.complex64, device=device))
+    optimizer = torch.optim.Adam([weight], foreach=True)
+    with torchsan.guard():
+        weight.abs().sum().backward()
+        optimizer.step()
+    assert "bug" not in capfd.readouterr().err
+
+
 def test_the_log_keeps_no_tensor_alive(device):
     with torchsan.guard():
         result = weakref.ref(torch.ones(2, device=device, requires_grad=True).exp() * 2)

@@ -21,7 +21,7 @@ CORE = (
     *_of("torch:_C", "_DisableTorchDispatch _len_torch_dispatch_stack _set_grad_enabled"),
     *_of("torch:_C", "_current_graph_task_id _current_autograd_node _dispatch_keys _is_tracing"),
     *_of("torch:_C._functorch", "is_functorch_wrapped_tensor is_legacy_batchedtensor"),
-    *_of("torch:Tensor", "_is_zerotensor _values _version"),
+    *_of("torch:Tensor", "_base _is_zerotensor _values _version"),
     "torch:_is_functional_tensor",
     "torch.utils._python_dispatch:TorchDispatchMode",
     f"{_ADD}._schema",

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch, hooks
+from torchsan._compat import dispatch, graphs, hooks
 from torchsan._compat.ops import OpInfo
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN, NEG_INF
@@ -109,7 +109,8 @@ def _overwrites_self(info: OpInfo) -> bool:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    return tensor.requires_grad and tensor.is_leaf
+    # Asking a view that has been written to makes a node for it, or raises.
+    return tensor.requires_grad and graphs.base_or_self(tensor).is_leaf
 
 
 def _memory(tensor: Tensor) -> Any:
