@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import sweep_architectures
+import sweep_autograd_faults
 import sweep_planted_faults
 import sweep_planted_mismatches as mismatches
 import sweep_probe
@@ -97,3 +98,11 @@ def test_planted_mismatches_are_traced_to_their_line(name):
     result = mismatches.sweep(name, faults=4)
     assert result.failures == []
     assert result.counts[mismatches.TRACED] >= 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "resnet"])
+def test_planted_writes_and_cuts_are_blamed_on_their_line(name):
+    result = sweep_autograd_faults.sweep(name, range(8), ("full", "watch"))
+    assert result.failures == []
+    assert result.counts[sweep_autograd_faults.RIGHT] >= 12

@@ -275,6 +275,12 @@ def checkpointed(net, x):
     return checkpoint(net.last, torch.ones(3, 4), use_reentrant=True)  # culprit
 
 
+def after_an_evaluation(net, x):
+    with torch.inference_mode():
+        net.last(x)
+    return checkpoint(net.last, torch.ones(3, 4), use_reentrant=True)  # culprit
+
+
 def with_a_logged_metric(net, x):
     y = x.detach()  # culprit
     x.argmax(1).float().mean().item()
@@ -307,6 +313,7 @@ def derivative_without_graph(net, x):
         in_no_grad,
         in_inference_mode,
         checkpointed,
+        after_an_evaluation,
         with_a_logged_metric,
         with_a_target,
         derivative_without_graph,
@@ -343,6 +350,25 @@ def left_off():
 def test_a_switch_far_from_the_loss(program, level):
     assert mark(error_of(program, level=level).location) == "culprit"
     assert "requires_grad" not in vars(nn.Parameter)
+
+
+@pytest.mark.slow
+@both_levels
+def test_compiled_code_may_freeze_and_switch_grad_mode(level):
+    def step(net, x):
+        with torch.no_grad():
+            target = net.last(x)
+        return (net.first(x) * net.last.weight.requires_grad - target).sum()
+
+    def program():
+        net, compiled = Net(None), torch.compile(step, backend="aot_eager", fullgraph=True)
+        for trains in (True, False, True):
+            net.last.weight.requires_grad = trains
+            loss = compiled(net, torch.ones(4))
+            assert loss == step(net, torch.ones(4))
+            loss.backward()
+
+    assert findings_of(program, level=level) == []
 
 
 def copied_with_a_graph():

@@ -43,6 +43,11 @@ def detached_features(net, x):
     return net.head(features.relu()).square().mean()
 
 
+def detached_gate(net, x):
+    gate = net.encoder(x).detach()  # culprit
+    return net.head(net.teacher(x) * gate).square().mean()
+
+
 def hard_choice(net, x):
     choice = net.encoder(x).argmax(1)  # culprit
     return (net.head(x) * F.one_hot(choice, 4)).square().mean()
@@ -91,6 +96,7 @@ def beside_frozen_weights(net, x):
     "loss",
     [
         detached_features,
+        detached_gate,
         hard_choice,
         rounded,
         through_numpy,

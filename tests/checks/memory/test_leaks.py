@@ -8,8 +8,10 @@ import pytest
 import torch
 from support import findings_of, mark, sampled, trained
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from torchsan.checks.memory import census
+from torchsan.checks.memory.usage import Usage
 
 both_levels = pytest.mark.parametrize("level", ["full", "watch"])
 TURNS = 33
@@ -74,10 +76,10 @@ def updated_by_hand():
     ("program", "holder"),
     sampled(
         [
-            (summed_metric, "metrics['spread']"),
+            (updated_by_hand, "trace"),
             (evaluation_with_grad, "scores[...]['score']"),
             (hook_with_a_closure, "norms[...]"),
-            (updated_by_hand, "trace"),
+            (summed_metric, "metrics['spread']"),
         ],
         1,
     ),
@@ -179,6 +181,27 @@ def large_inputs_between_updates():
 )
 def test_growth_that_is_no_leak(program, level):
     assert found(program, level) == []
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_census_takes_every_kind_of_tensor():
+    dense = torch.ones(2, 2, requires_grad=True)
+    kinds = [  # noqa: F841
+        (dense * 2).to_sparse(),
+        (dense * 2).to_sparse_csr(),
+        torch.nested.as_nested_tensor([dense * 2, dense[:1]]),
+        torch.nested.as_nested_tensor([dense * 2, dense[:1]], layout=torch.jagged),
+        torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8),
+        torch.ones(2).to_mkldnn(),
+        torch.ones(2, device="meta"),
+        nn.LazyLinear(2),
+        checkpoint(torch.exp, dense, use_reentrant=False),
+    ]
+    with torch._C.DisableTorchFunction():
+        usage = Usage(census.holders([sys._getframe()]))
+        [holder] = (each for each in usage.holders if each.name == "kinds[...]")
+        assert (len(holder.tensors), usage.pinned(holder)) == (8, [])
+        assert usage.graph(holder.tensors).numbers
 
 
 def test_a_census_runs_no_code_of_the_programs_and_keeps_nothing_alive():

@@ -84,7 +84,10 @@ class Cuts:
         return cut._replace(weights=self.reach.weights(tensors), near=self.reach.near(tensors))
 
     def frozen(self, weight: Tensor) -> None:
-        self._tag.set(weight, (Cut("frozen", self._monitor.sites.live()),))
+        monitor = self._monitor
+        # A GAN freezes one of its networks in each step, which `watch` need not note again.
+        if monitor.sees_ops or not monitor.session.step or not self._tag.get(weight):
+            self._tag.set(weight, (Cut("frozen", monitor.sites.live()),))
 
     def _computed(self, call: Call) -> None:
         site, results = call.site, call.results
@@ -108,9 +111,12 @@ class Cuts:
             for operand in call.args:
                 if is_plain(operand):
                     marks = getattr(operand.untyped_storage(), attribute, None)
-                    if found and marks and marks != found:
+                    if not marks or marks is found:
+                        continue
+                    if not found or (len(found) == 1 and found[0] in marks):
+                        found = marks
+                    elif len(marks) > 1 or marks[0] not in found:
                         return False
-                    found = found or marks
                 elif isinstance(operand, Tensor) or (
                     type(operand) is list and not _are_sizes(operand)
                 ):
@@ -233,7 +239,7 @@ class Cuts:
             results = list(tensors_in(event.result))
             if not results or any(each.requires_grad for each in results):
                 return
-            if not (marks := grad_mode.switched_off.cuts):
+            if not (marks := () if torch.is_grad_enabled() else grad_mode.switched_off.cuts):
                 tensors = filter(is_plain, tensors_in([results, call.args, call.kwargs]))
                 own = Cut("call", self._monitor.sites.live(), type(call.function).__name__)
                 marks = merged([*(cut for each in tensors for cut in self.of(each)), own])

@@ -29,6 +29,8 @@ def patch(undo: ExitStack) -> None:
     # `no_grad` goes through the first.
     undo.enter_context(patched(torch.set_grad_enabled, "__init__", _noticing))
     undo.enter_context(patched(torch.inference_mode, "__enter__", _noticing))
+    undo.enter_context(patched(torch.set_grad_enabled, "__exit__", _noticing))
+    undo.enter_context(patched(torch.inference_mode, "__exit__", _noticing))
     undo.callback(setattr, switched_off, "cuts", ())
 
 

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torchsan._compat import autograd, graphs
 from torchsan.checks.autograd import terms
 from torchsan.checks.autograd.cuts import Cuts
-from torchsan.checks.autograd.kinds import Marks
+from torchsan.checks.autograd.kinds import Cut, Marks
 from torchsan.checks.autograd.reach import Reach
 from torchsan.checks.autograd.untrained import Untrained
 from torchsan.core import events, optimizers
@@ -26,6 +26,8 @@ MOST_OPS = 200_000
 MOST_INSPECTIONS = 8
 FLAT = frozenset(("round", "floor", "ceil", "trunc", "sign", "sgn"))
 """Their gradient is 0 everywhere."""
+_STOPS = ("detach", "data", "no_grad", "sample")
+_COMPARES = ("sub", "mul", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 _FLAT_NODES = tuple(f"{name.title()}Backward" for name in FLAT)
 
 
@@ -35,6 +37,12 @@ class Join(NamedTuple):
     node: int
     op: str
     cuts: Marks
+    is_last: bool = False
+    """No layer lies between it and the loss."""
+
+    def is_target(self, cut: Cut) -> bool:
+        """Whether it takes a stopped value as a target or a weight of the loss."""
+        return self.is_last and cut.kind in _STOPS and self.op.startswith(_COMPARES)
 
 
 def is_due(count: int) -> bool:
@@ -43,6 +51,12 @@ def is_due(count: int) -> bool:
 
 def _passes_gradient(node: Any) -> bool:
     return not type(node).__name__.startswith(_FLAT_NODES)
+
+
+def _is_no_layer(node: Any) -> bool:
+    return not type(node).__name__.startswith(
+        ("AddmmBackward", "MmBackward", "ConvolutionBackward")
+    )
 
 
 class Inspection:
@@ -94,7 +108,11 @@ class Inspection:
             numbers.add(autograd.sequence_number(node))
             if (leaf := graphs.leaf_of(node)) is not None:
                 self._reached |= reach.bit(leaf)
-        self._in_loss += [join for join in self._joins if join.node in numbers]
+        last = graphs.walk((root.grad_fn for root in roots), _is_no_layer)
+        after_layers = set(map(autograd.sequence_number, last))
+        for join in self._joins:
+            if join.node in numbers:
+                self._in_loss.append(join._replace(is_last=join.node in after_layers))
         self._in_loss += [Join(-1, "", self._cuts.of(root)) for root in roots]
         self._joins = [join for join in self._joins if join.node not in numbers]
         trained = 0
@@ -112,9 +130,10 @@ class Inspection:
             self._is_wanted |= untrained.find(event.optimizer, self._has_flat_op)
         if reach is not None:
             # The latest first: in a GAN, the same cut is meant in the other network's loss.
-            joins = [(join.op, cut) for join in reversed(self._in_loss) for cut in join.cuts]
-            joins = [(op, cut) for op, cut in joins if cut.site.line not in self._terms.reported]
-            untrained.blame(event.optimizer, joins, self._reached, reach)
+            joins = reversed(self._in_loss)
+            cuts = [cut for join in joins for cut in join.cuts if not join.is_target(cut)]
+            cuts = [cut for cut in cuts if cut.site.line not in self._terms.reported]
+            untrained.blame(event.optimizer, cuts, self._reached, reach)
         if untrained.suspects:
             untrained.acquit(event.optimizer, due)
 

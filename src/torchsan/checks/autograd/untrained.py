@@ -19,9 +19,6 @@ from torchsan.findings import Remark
 from torchsan.findings.words import counted
 
 MOST_NAMES = 4
-_STOPS = ("detach", "data", "no_grad", "sample")
-_COMPARES = ("sub", "mul", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
-"""A stopped value that enters the graph by one of these is a target or a weight for the loss."""
 _MAY_BE_MEANT = Remark(
     "note",
     "`no_grad` around whole layers is also a way to freeze them, so this may be what you mean",
@@ -95,13 +92,10 @@ class Untrained:
     def idle_among(self, optimizer: Optimizer) -> list[Tensor]:
         return [weight for weight in optimizers.parameters(optimizer) if id(weight) in self._idle]
 
-    def blame(
-        self, optimizer: Optimizer, joins: list[tuple[str, Cut]], reached: int, reach: Reach
-    ) -> None:
+    def blame(self, optimizer: Optimizer, cuts: list[Cut], reached: int, reach: Reach) -> None:
         taken = {key for suspect in self.suspects for key in suspect.names}
         idle = [weight for weight in self.idle_among(optimizer) if id(weight) not in taken]
         idle = [weight for weight in idle if not reach.bit(weight) & reached]
-        cuts = [cut for op, cut in joins if not (cut.kind in _STOPS and op.startswith(_COMPARES))]
         for cut in sorted(cuts, key=lambda cut: KINDS[cut.kind].rank) if idle else ():
             behind = [weight for weight in idle if reach.bit(weight) & cut.weights]
             if not behind or not (names := self._names(behind)):
