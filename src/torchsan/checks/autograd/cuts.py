@@ -236,8 +236,8 @@ class Cuts:
         with dispatch.without_torch_function():
             if getattr(event.result, "requires_grad", False):
                 return
-            results = list(tensors_in(event.result))
-            if not results or any(each.requires_grad for each in results):
+            results = [each for each in tensors_in(event.result) if not each.requires_grad]
+            if not results:
                 return
             if not (marks := () if torch.is_grad_enabled() else grad_mode.switched_off.cuts):
                 tensors = filter(is_plain, tensors_in([results, call.args, call.kwargs]))
