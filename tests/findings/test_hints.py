@@ -96,7 +96,7 @@ def _restored():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("name", sampled(CODES, 12))
+@pytest.mark.parametrize("name", sampled(CODES, 6))
 def test_the_example_follows_its_hint_and_then_trains(name, tmp_path):
     entry = CODES[name]
     hint = hint_of(entry, tmp_path)

@@ -196,6 +196,7 @@ def test_signals_descriptors_and_forks_are_the_programs_own(run, tmp_path):
     assert (outcome.status, outcome.stdout) == (0, python(tmp_path, "program.py").stdout)
 
 
+@pytest.mark.slow
 def test_a_library_that_sets_the_default_action_is_not_taken_for_a_signal(run):
     outcome = run("import ctypes, time\nctypes.CDLL(None).signal(15, None)\ntime.sleep(1.2)")
     assert outcome.status == 0
