@@ -41,9 +41,9 @@ bench: .venv/.dev
 	$(BIN)/python benchmarks/per_op.py
 
 # Real libraries, in an environment of their own. CI does not run this.
-.venv-corpus/.done: pyproject.toml constraints.txt corpus/requirements.txt
+.venv-corpus/.done: pyproject.toml corpus/requirements.txt
 	$(PYTHON) -m venv .venv-corpus
-	.venv-corpus/bin/pip install --quiet -c constraints.txt -e ".[torch]" -r corpus/requirements.txt
+	.venv-corpus/bin/pip install --quiet -e . -r corpus/requirements.txt
 	touch $@
 
 corpus: .venv-corpus/.done

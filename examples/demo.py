@@ -1,4 +1,4 @@
-"""Find the two faults of `translation.py` one after the other, and fix each as its hint says."""
+"""Find the three faults of `translation.py` one after the other, and fix each as its hint says."""
 
 import subprocess
 import sys
@@ -29,6 +29,11 @@ ACTS = [
     (
         "One validation sentence is longer than the position table, so truncate it.",
         ["torchsan", "run", PROGRAM, "--drop-empty", "--truncate"],
+        0,
+    ),
+    (
+        "It runs now, but the warning shows that validation has dropout on. Switch that off.",
+        ["torchsan", "run", PROGRAM, "--drop-empty", "--truncate", "--eval"],
         0,
     ),
 ]

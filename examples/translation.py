@@ -1,9 +1,10 @@
-"""A small English-to-Spanish Transformer with two faults. It does not import torchsan.
+"""A small English-to-Spanish Transformer with three faults. It does not import torchsan.
 
     python examples/translation.py          the loss turns NaN, then validation crashes
     torchsan run examples/translation.py    the first fault, at the line where it is produced
 
-Each flag applies one fix: `--drop-empty` for the NaN, `--truncate` for the crash.
+Each flag applies one fix: `--drop-empty` for the NaN, `--truncate` for the crash, and `--eval` for a
+validation loss that is too high.
 """
 
 import argparse
@@ -78,11 +79,12 @@ class Layer(nn.Module):
         super().__init__()
         self.attention = Attention()
         self.mlp = nn.Sequential(nn.Linear(WIDTH, 64), nn.ReLU(), nn.Linear(64, WIDTH))
+        self.dropout = nn.Dropout(0.1)
         self.norm1, self.norm2 = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
 
     def forward(self, x, memory, hidden):
         x = self.norm1(x + self.attention(x, memory, hidden))
-        return self.norm2(x + self.mlp(x))
+        return self.norm2(x + self.dropout(self.mlp(x)))
 
 
 class Translator(nn.Module):
@@ -114,6 +116,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--drop-empty", action="store_true", help="drop lines without a word")
     parser.add_argument("--truncate", action="store_true", help=f"keep {MAX_LENGTH} tokens at most")
+    parser.add_argument("--eval", action="store_true", help="switch dropout off for validation")
     options = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)
@@ -129,9 +132,11 @@ def main():
         if step % 15 == 0:
             print(f"step {step:2}  loss {loss.item():.3f}", flush=True)
 
+    if options.eval:
+        model.eval()
     with torch.no_grad():
-        loss = batch_loss(model.eval(), *make_batch(validation, options))
-    print(f"validation loss {loss.item():.3f}")
+        losses = [batch_loss(model, *make_batch([pair], options)).item() for pair in validation]
+    print(f"validation loss {sum(losses) / len(losses):.3f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`make demo` finds both faults of the translation model, and its fixes work."""
+"""`make demo` finds the three faults of the translation model, and its fixes work."""
 
 import re
 import subprocess
@@ -16,7 +16,7 @@ def test_each_fault_is_found_and_then_fixed():
         timeout=300,
     )
     assert done.returncode == 0, done.stdout
-    plain, nan, too_long, fixed = re.split(r"^\d\. ", done.stdout, flags=re.MULTILINE)[1:]
+    plain, nan, too_long, dropout, fixed = re.split(r"^\d\. ", done.stdout, flags=re.MULTILINE)[1:]
 
     assert "loss nan" in plain and "IndexError: index out of range in self" in plain
 
@@ -26,6 +26,8 @@ def test_each_fault_is_found_and_then_fixed():
 
     assert "index 12 is out of range for an embedding with 12 rows" in too_long
     assert "steps = torch.arange" in too_long and "position table" in too_long
+
+    assert "warning[" in dropout and "model.eval()" in dropout
 
     assert "no findings" in fixed
     assert float(re.search(r"validation loss (\S+)", fixed)[1]) < 1

@@ -11,6 +11,9 @@ import pytest
 import torch
 from support import ROOT
 
+from torchsan.families import FAMILIES
+from torchsan.findings import catalogue
+
 PROGRAM = "import torch\ntorch.nn.Embedding(5, 2)(torch.tensor([5]))\n"
 LOG = "RuntimeError: CUDA error: device-side assert triggered\n"
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -57,8 +60,25 @@ def git_url(folder):
     return f"git+{repository(folder).as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_it_works_without_torch_and_then_with_it(tmp_path, source):
+def a_fault_of_each_family():
+    """The first example in the catalogue that needs no option and no other library."""
+    programs = {"graph": "import torch\ntorch.sparse_coo_tensor([[3], [0]], [1.0], (2, 2))"}
+    for entry in catalogue.codes().values():
+        if not (entry.log or entry.options or "numpy" in entry.faulty):
+            programs.setdefault(entry.family, entry.faulty)
+    assert len(programs) == len(FAMILIES)
+    return programs
+
+
+@pytest.mark.parametrize(
+    ("source", "faults"),
+    [
+        (wheel, dict),
+        pytest.param(wheel, a_fault_of_each_family, marks=pytest.mark.slow),
+        pytest.param(git_url, a_fault_of_each_family, marks=pytest.mark.slow),
+    ],
+)
+def test_it_works_without_torch_and_then_with_it(tmp_path, source, faults):
     succeed(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     python, torchsan = tmp_path / "env/bin/python", tmp_path / "env/bin/torchsan"
     install = sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"
@@ -81,3 +101,9 @@ def test_it_works_without_torch_and_then_with_it(tmp_path, source):
     assert checked.returncode == 66, checked.stderr
     assert "index 5 is out of range" in (tmp_path / "page.html").read_text()
     assert json.loads((tmp_path / "report.json").read_text())["unseen"] == []
+
+    for family, program in faults().items():
+        (tmp_path / "train.py").write_text(program)
+        checked = call(torchsan, "run", "--report", "report.json", "train.py", cwd=tmp_path)
+        findings = json.loads((tmp_path / "report.json").read_text())["findings"]
+        assert family in [each["family"] for each in findings], checked.stderr
