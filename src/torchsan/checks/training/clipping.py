@@ -109,6 +109,8 @@ class Clips:
 
     def _after_update(self, event: events.UpdateEnded) -> None:
         run = self._run
+        if not (self._clips or run.looks):
+            return
         state = run.of(event.optimizer).state(_Clips)
         if state.mistake is None or state.is_done_right or state.passes == self._passes:
             state.count = 0

@@ -39,7 +39,7 @@ class NotZeroed:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._is_following = False
+        self._is_following = self._has_seen_one = False
         on = run.monitor.events.subscribe
         on(events.BackwardStarts, self._before_backward)
         on(events.BackwardEnded, self._after_backward)
@@ -83,19 +83,20 @@ class NotZeroed:
         ]
         state.applied, state.added_to = {}, set()
         if stale and any_nonzero(parameter.grad for parameter in stale):
-            state.count, state.clean_updates = state.count + 1, 0
+            state.count, state.clean_updates, self._has_seen_one = state.count + 1, 0, True
             if state.count >= PATIENCE:
                 state.is_reported = True
                 self._report(known, stale, len(parameters))
 
     def _after_update(self, event: events.UpdateEnded) -> None:
         run = self._run
-        known = run.of(event.optimizer)
-        state = known.state(_Stale)
+        if not (run.looks or self._has_seen_one):
+            return
+        state = run.of(event.optimizer).state(_Stale)
         if state.count:
             state.clean_updates += 1
             state.count *= state.clean_updates < PATIENCE
-        if (run.looks or state.count or known.updates == 2) and not state.is_reported:
+        if (run.looks or state.count) and not state.is_reported:
             stamps = enumerate(map(_stamp, optimizers.parameters(event.optimizer)))
             state.applied = {place: stamp for place, stamp in stamps if stamp}
             self._is_following = True

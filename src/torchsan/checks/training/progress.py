@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchsan.checks.training import calls
-from torchsan.checks.training.run import Known, Run
+from torchsan.checks.training.run import EARLY_UPDATES, Known, Run
 from torchsan.core import events
 from torchsan.core.sites import Site
 from torchsan.findings.words import number
@@ -60,7 +60,11 @@ class Rates:
             self._scheduler = self._run.monitor.sites.live()
 
     def _before_update(self, event: events.UpdateStarts) -> None:
-        run, rate = self._run, rate_of(event.optimizer)
+        run = self._run
+        if self._moving > EARLY_UPDATES and not (run.looks or self._stalled):
+            self._moving += 1
+            return
+        rate = rate_of(event.optimizer)
         known = run.of(event.optimizer)
         peak = known.state(_Peak)
         if rate is None or rate > peak.rate * NEARLY_ZERO:
@@ -124,12 +128,16 @@ class _Losses:
 class Divergence:
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._unsettled: set[int] = set()
+        """The optimizers that are at their first losses, or at high ones."""
         run.monitor.events.subscribe(events.UpdateEnded, self._after_update)
 
     def _after_update(self, event: events.UpdateEnded) -> None:
         run, history = self._run, self._run.monitor.session.history
         loss = history[-1]["loss"] if history else None
         if loss is None or not math.isfinite(loss):
+            return
+        if loss <= GROWTH and not (run.looks or self._unsettled):
             return
         known = run.of(event.optimizer)
         state, norm = known.state(_Losses), history[-1]["grad_norm"] or 0.0
@@ -145,6 +153,10 @@ class Divergence:
                 self._report(known, state)
         elif state.high:
             state.high = []
+        if state.high or len(state.first) < FIRST_LOSSES:
+            self._unsettled.add(id(state))
+        else:
+            self._unsettled.discard(id(state))
 
     @staticmethod
     def _diverges(state: _Losses) -> bool:

@@ -100,7 +100,8 @@ class Run:
             self.optimizers.set(optimizer, Known(self.monitor.sites.live()))
             self._optimizers_made += 1
             if self._optimizers_made <= FIRST_OPTIMIZERS:
-                self.looks, self._looks_until = True, self._updates + FIRST_LOOKS
+                others = min(self._optimizers_made, 4) - 1  # Each takes its turn.
+                self.looks, self._looks_until = True, self._updates + FIRST_LOOKS + others
 
     def _updated(self, event: events.UpdateEnded) -> None:
         known = self.of(event.optimizer)

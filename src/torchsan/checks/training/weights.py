@@ -267,10 +267,15 @@ class IdleOptimizers:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._passes = 0
+        self._suspects = False
         on = run.monitor.events.subscribe
         on(events.BackwardEnded, self._after_backward)
-        on(events.UpdateEnded, lambda event: self._stepped(event.optimizer))
+        on(events.UpdateEnded, self._after_update)
         on(events.ScalerStepped, lambda event: self._stepped(event.optimizer))
+
+    def _after_update(self, event: events.UpdateEnded) -> None:
+        if self._suspects:
+            self._stepped(event.optimizer)
 
     def _stepped(self, optimizer: Optimizer) -> None:
         state = self._run.of(optimizer).state(_Idle)
@@ -284,7 +289,8 @@ class IdleOptimizers:
         if passes >= 16 and not passes & (passes - 1):
             with self._run.monitor.checking():
                 for optimizer, known in self._run.optimizers.items():
-                    if not known.state(_Idle).has_stepped:
+                    if not (known.updates or known.state(_Idle).has_stepped):
+                        self._suspects = True
                         self._look_at(optimizer, known)
 
     def _look_at(self, optimizer: Optimizer, known: Known) -> None:
