@@ -189,7 +189,8 @@ class History:
         tensors = () if info.is_arrival or info.name.startswith("new_") else tensors_in(call.args)
         operands = [self.of(tensor) for tensor in tensors if not tensor.is_nested]
         if len(operands) > MOST_OPERANDS:
-            operands = list(dict.fromkeys(operands))[:MOST_OPERANDS]
+            operands = list(dict.fromkeys(operands))
+            del operands[MOST_OPERANDS:-MOST_OPERANDS]
         if len(self._steps) >= MOST_STEPS:
             for old in list(self._steps):
                 self._forget(old)

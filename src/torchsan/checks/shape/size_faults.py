@@ -90,7 +90,8 @@ def _blamed(
             is_exact = _is_strided(each) and not each.sources[0].size % each.axis.size
             return untried or ((ours if each in ours else theirs)[0] if is_exact else each)
     weights = [] if has_worked else [each for each in seen if each.is_weight]
-    if len(sizes) == 1 and mismatch.other is not None and mismatch.wanted:
+    is_product = any(each.axis.step.op in RESHAPES for each in ours)
+    if is_product and len(sizes) == 1 and mismatch.other is not None and mismatch.wanted:
         whole, needed = max(sizes[0], 1), mismatch.wanted
         weights = [w for w in weights if w in theirs or _may_give(w.axis.size, whole, needed)]
     if weights:

@@ -219,13 +219,13 @@ def first_with(last: Step, trait: Callable[[Step], object]) -> Step:
 def _before_round_trip(cast: Step, is_wanted: Callable[[Step], bool]) -> Iterable[Step]:
     """A norm computes in float32 and casts back: the dtype is then that of its input."""
 
-    def function(step: Step) -> object:
+    def scope(step: Step) -> object:
         place = step.site and place_of(step.site)
-        return place and step.site and (place.file, place.function, step.site.module)
+        return place and step.site and (place.file, step.site.module or place.function)
 
     inside = list(cast.operands)
     for step in inside:
         if is_wanted(step):
             yield step
-        elif len(inside) < MOST_IN_ROUND_TRIP and function(step) in (None, function(cast)):
+        elif len(inside) < MOST_IN_ROUND_TRIP and scope(step) in (None, scope(cast)):
             inside += (each for each in step.operands if each not in inside)
