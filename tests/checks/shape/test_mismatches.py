@@ -43,6 +43,15 @@ SIZES = {
         """,
         r"gets 8 = 6 \+ 2",
     ),
+    "a copied norm after the odd layer": (
+        """
+        import copy
+        model = copy.deepcopy(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.BatchNorm1d(8)))
+        model[1] = nn.Linear(8, 9)  # origin: 9 -> 8
+        model(rand(4, 8))  # culprit
+        """,
+        "`out_features=8`",
+    ),
     "both directions of an LSTM": (
         """
         rnn = nn.LSTM(3, 6, bidirectional=True)

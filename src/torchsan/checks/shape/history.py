@@ -140,6 +140,10 @@ class History:
         view = view or made.views.get((shape, stride, None))
         if view is None and (shape, stride, tensor.dtype) == (made.shape, made.stride, made.dtype):
             return made
+        if view is None and made.op == "set" and made.dtype != tensor.dtype:
+            # `deepcopy` and `torch.load` fill a storage as bytes, and then give it its shape.
+            view = made.views[shape, stride, None] = Step(tensor, made.op, made.site)
+            view.is_weight = made.is_weight
         return view or Step(tensor, operands=(made,), is_view=True)
 
     def note_weights(self, model: Module) -> None:
