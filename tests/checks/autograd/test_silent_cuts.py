@@ -304,3 +304,9 @@ def overlap_with_counted_mask(net, x):
 )
 def test_a_deliberate_cut_is_silent(loss, level):
     assert found(loss, level) == []
+
+
+def test_a_model_under_vmap_has_results_with_no_storage(level, capsys):
+    layer = nn.Linear(2, 2).requires_grad_(False)
+    assert findings_of(lambda: torch.vmap(layer)(torch.ones(3, 2)), level=level) == []
+    assert "bug" not in capsys.readouterr().err

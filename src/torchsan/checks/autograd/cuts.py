@@ -233,15 +233,15 @@ class Cuts:
         call, self._call_inputs = self._call_inputs, None
         if call is None or self._monitor.sees_ops:
             return
-        with dispatch.without_torch_function():
+        with dispatch.without_torch_function(), dispatch.without_modes():
             if getattr(event.result, "requires_grad", False):
                 return
             results = [each for each in tensors_in(event.result) if not each.requires_grad]
             if not results:
                 return
             if not (marks := () if torch.is_grad_enabled() else grad_mode.switched_off.cuts):
-                tensors = filter(is_plain, tensors_in([results, call.args, call.kwargs]))
+                tensors = tensors_in([results, call.args, call.kwargs])
                 own = Cut("call", self._monitor.sites.live(), type(call.function).__name__)
                 marks = merged([*(cut for each in tensors for cut in self.of(each)), own])
-            for result in filter(is_plain, results):
+            for result in results:
                 self._tag.set(result, marks)
