@@ -40,8 +40,8 @@ def is_plain(value: Any) -> bool:
     return (
         type(value) in PLAIN_CLASSES
         and value.layout is torch.strided
-        and not value.is_nested
-        and value.data_ptr() != 0  # Meta tensors and autograd's zero tensors have no memory.
+        and not (value.is_nested or value.is_meta)  # A view of a meta tensor has an address.
+        and value.data_ptr() != 0  # Autograd's zero tensors have no memory.
     )
 
 
