@@ -8,22 +8,34 @@ from torchsan.core.rules import Kernel
 
 MOST_OPS = 20_000
 """The budget starts with so many ops, and so does that for ops inside a DataLoader."""
-OPS_FOR_AN_UPDATE = 32
-OPS_FOR_A_CALL = 2
+OPS_FOR_A_BACKWARD_PASS = 12
+IDLE_CALL_COST = 2
+"""Keeping a call without a gradient costs about as much as seeing two ops."""
+WEIGHTS_FOR_AN_OP = 20_000
+"""A larger model does more work in each call, and so pays for more ops."""
 OPS_TO_RESUME = 1000
 
 
 class Budget:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
-        self._left = self._left_in_loaders = MOST_OPS
+        self._left: float = MOST_OPS
+        self._left_in_loaders = MOST_OPS
         self.has_run_out = False
         monitor.sees_glue = monitor.sees_loaders = True
 
-    def earn(self, ops: int) -> None:
+    def earn(self, ops: float) -> None:
         self._left = min(self._left + ops, MOST_OPS)
         if self._left >= OPS_TO_RESUME:
             self._monitor.sees_glue = True
+
+    def keeps_call(self, weights: int, with_grad: bool) -> bool:
+        self.earn(weights / WEIGHTS_FOR_AN_OP)
+        if with_grad:
+            return True
+        if self._monitor.sees_glue:
+            self._left -= IDLE_CALL_COST
+        return self._monitor.sees_glue or self._monitor.sees_ops
 
     def around_op(self, info: OpInfo, kernel: Kernel) -> Kernel:
         monitor = self._monitor

@@ -13,6 +13,7 @@ from torchsan._compat import dispatch, hooks
 
 LARGEST_BUFFER = 1 << 16
 """Larger buffers are masks and tables that never change, and would be costly to copy each step."""
+UNKNOWN_SIZE = 1_000_000
 
 _accelerator = torch.accelerator.current_accelerator()
 DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
@@ -55,7 +56,17 @@ class Models:
     def __init__(self) -> None:
         self.known: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """Each with the slots of its small buffers: walking a large model each step would be slow."""
+        self._sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._saved: dict[int, tuple[list[tuple[dict[str, Any], str, Any]], list[Tensor]]] = {}
+
+    def weights_of(self, function: object) -> int:
+        """How many numbers a module has as parameters. A compiled function counts as a large one."""
+        if not isinstance(function, nn.Module) or type(function).__hash__ is None:
+            return UNKNOWN_SIZE
+        if (count := self._sizes.get(function)) is None:
+            weights = (each for each in function.parameters() if not nn.parameter.is_lazy(each))
+            count = self._sizes[function] = sum(each.numel() for each in weights)
+        return count
 
     def keep_buffers(self, module: nn.Module) -> None:
         if type(module).__hash__ is None:

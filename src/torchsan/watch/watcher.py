@@ -107,9 +107,13 @@ class Watcher:
         if not self._tape.is_open() or self._is_capturing():
             return
         if is_backward:
+            self._budget.earn(budget.OPS_FOR_A_BACKWARD_PASS)
             entry = self._tape.add_backward(function, args, kwargs)
         else:
-            self._budget.earn(budget.OPS_FOR_A_CALL)
+            weights = self._models.weights_of(function)
+            if not self._budget.keeps_call(weights, torch.is_grad_enabled()):
+                self._leaks.expect_results()
+                return
             entry = self._tape.add_call(function, args, kwargs)
             if isinstance(function, nn.Module):
                 self._models.keep_buffers(function)
@@ -137,8 +141,7 @@ class Watcher:
     def _judged(self, verdict: UpdateJudged) -> None:
         monitor, optimizer = self._monitor, verdict.optimizer
         if optimizer is not None and optimizer not in self._optimizers:
-            weights = len(optimizers.parameters(optimizer))
-            self._optimizers[optimizer] = budget.OPS_FOR_AN_UPDATE + weights // 2
+            self._optimizers[optimizer] = len(optimizers.parameters(optimizer)) // 2
         tripped = verdict.tripped and verdicts.UNTRACED not in monitor.reporter.ignored
         if tripped:
             self._leaks.forget()
