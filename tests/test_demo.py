@@ -4,9 +4,11 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import ROOT
 
 
+@pytest.mark.slow
 def test_each_fault_is_found_and_then_fixed():
     done = subprocess.run(
         [sys.executable, ROOT / "examples" / "demo.py"],

@@ -163,3 +163,8 @@ def test_keys_from_a_later_release_are_passed_over():
         "later"
     ] = 1
     assert Report.from_json(json.dumps(stored)) == Report.from_json(STORED.read_text())
+
+
+def test_a_stored_report_of_the_other_families_opens_whole():
+    text = STORED.with_name("report-schema-1-more-families.json").read_text()
+    assert json.loads(Report.from_json(text).to_json()) == json.loads(text)

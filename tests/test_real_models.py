@@ -44,6 +44,7 @@ def test_a_text_longer_than_the_position_table(model):
     assert "max_length=1024" in finding.hint
 
 
+@pytest.mark.slow
 def test_fine_tuning_and_sampling_are_silent_and_bit_exact(model, tokenizer):
     tokenizer.pad_token = tokenizer.eos_token
     batch = tokenizer(TEXTS[:2], padding=True, return_tensors="pt")

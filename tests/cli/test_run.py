@@ -141,7 +141,7 @@ def test_the_programs_own_ending_passes_through_and_the_report_is_written(run, t
 
 
 def test_pytorchs_own_error_has_no_frame_of_torchsans(run):
-    outcome = run("import torch\ntorch.ones(2) @ torch.ones(3)")
+    outcome = run("import torch\ntorch.randint(5, 2, (3,))")
     assert outcome.status == 1
     assert [line.strip()[:4] for line in outcome.stderr.splitlines()].count("File") == 1
 
@@ -210,8 +210,11 @@ def test_watch_checks_the_opening_of_a_program_in_full_and_then_lets_go(run, tmp
         import torch
         ids = torch.arange(9)  # origin
         model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
         for _ in range(100):
-            model(torch.ones(2))
+            optimizer.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
         model.register_forward_hook(lambda *_: print(torch._C._len_torch_dispatch_stack()))
         model(torch.ones(2))
         torch.ones(3)[ids]

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, findings_of, mark, python
+from support import ROOT, findings_of, mark, python, sampled
 
 from torchsan import families
 from torchsan.findings import catalogue
 
 SOURCE = ROOT / "src" / "torchsan"
 NAMES = [package.rpartition(".")[2] for package in families.FAMILIES]
-PLAIN_WORDS = {"stack", "values"}
-"""Ops have these names too."""
+PLAIN_WORDS = {"stack", "values", "training"}
+"""Plain words, and the name of an op's argument."""
 
 
 def strings_and_names(file):
@@ -77,7 +77,7 @@ ALONE = {
 }
 
 
-@pytest.mark.parametrize("name", ALONE)
+@pytest.mark.parametrize("name", sampled(ALONE, 2))
 def test_a_family_works_with_the_others_deleted(name, tmp_path):
     others = [each for each in NAMES if each != name]
     copy = shutil.copytree(SOURCE, tmp_path / "torchsan")

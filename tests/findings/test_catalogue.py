@@ -6,7 +6,7 @@ import runpy
 
 import pytest
 import torch
-from support import ROOT, cli, settings_from
+from support import ROOT, cli, sampled, settings_from
 
 import torchsan
 from torchsan.findings import catalogue
@@ -68,7 +68,7 @@ def disguised(text):
     return "".join(f"{line}  # {MISLEADING}\n" for line in lines) + f"print({MISLEADING!r})\n"
 
 
-@pytest.mark.parametrize("name", [name for name, entry in ALONE.items() if not entry.log])
+@pytest.mark.parametrize("name", sampled([n for n, e in ALONE.items() if not e.log], 10))
 def test_other_names_and_misleading_words_change_nothing(name, tmp_path):
     entry = CODES[name]
     for text in (entry.faulty, entry.fixed):

@@ -72,6 +72,7 @@ def test_a_wrong_level_is_refused(tmp_path):
     assert stderr == "torchsan: TORCHSAN must be full or watch, or unset for no checks, not '1'\n"
 
 
+@pytest.mark.slow
 def test_ranks_under_a_scheduler_stop_together_and_share_one_report(job):
     (job.folder / "report.json").write_text("from an earlier run")
     ranks = [start(job.folder, "train.py", "--fault", "forward", RANK=rank) for rank in "01"]

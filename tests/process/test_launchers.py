@@ -44,6 +44,7 @@ def test_torchrun(job, launcher, fault):
     assert job.left_running() == []
 
 
+@pytest.mark.slow
 def test_accelerate(job):
     (job.folder / "bad.py").write_text(BAD_INDEX)
     outcome = cli(job.folder, "run", BIN / "accelerate", "launch", "--cpu", "bad.py", fresh=True)
@@ -51,6 +52,7 @@ def test_accelerate(job):
 
 
 @pytest.mark.parametrize("start", ["spawn", "subprocess"])
+@pytest.mark.slow
 def test_ranks_that_the_script_starts(launch, job, start):
     outcome = launch(f"torchsan run train.py --start {start} --fault backward")
     assert_only_the_finding(outcome, "backward", 1)

@@ -7,7 +7,11 @@ from support import ROOT
 
 from torchsan.findings import catalogue
 
-STORED = json.loads((ROOT / "tests" / "stored" / "report-schema-1.json").read_text())
+REPORTS = [
+    json.loads(path.read_text()) for path in sorted((ROOT / "tests" / "stored").glob("*.json"))
+]
+STORED = {key: value for report in REPORTS for key, value in report.items()}
+STORED["findings"] = [finding for report in REPORTS for finding in report["findings"]]
 DOCS = (ROOT / "docs" / "reports.md").read_text()
 
 

@@ -20,6 +20,7 @@ def remark(finding):
     return text
 
 
+@pytest.mark.slow
 def test_a_workers_error_gets_it_and_one_that_was_caught_does_not(run, tmp_path):
     outcome = run(
         """
@@ -65,6 +66,7 @@ def test_a_nan_from_a_worker_is_shown_at_its_source(tmp_path):
     assert "result = torch.sqrt(x)" in finding.details["repro"]["source"]
 
 
+@pytest.mark.slow
 def test_distilgpt2s_pad_token_fault_takes_a_dozen_lines(tmp_path):
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
@@ -76,6 +78,7 @@ def test_distilgpt2s_pad_token_fault_takes_a_dozen_lines(tmp_path):
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 10_000
 
 
+@pytest.mark.slow
 def test_a_folder_that_cannot_be_made_costs_only_the_reproducer(tmp_path):
     (tmp_path / "file").write_text("mine")
     finding = error_of(lambda: torch.tensor([-1]).bincount(), repro=tmp_path / "file" / "out")

@@ -53,6 +53,7 @@ def test_planted_faults_are_blamed_on_their_op_and_line(name):
     assert result.counts[sweep_planted_faults.RIGHT] >= 8
 
 
+@pytest.mark.slow
 def test_what_needs_a_missing_private_name_is_off_and_the_rest_works():
     names = ["_ForceDispatchKeyGuard", "_call_impl", "_destroy", "_dispatch_keys", "_num_yielded"]
     command = [sys.executable, ROOT / "scripts" / "sweep_private_apis.py", *names]
@@ -73,12 +74,12 @@ def failures_of(name):
 
 
 def test_the_sweep_notices_a_random_number_that_a_check_draws(monkeypatch):
-    monkeypatch.setattr(mode, "_is_strided", lambda tensor: torch.rand(()) > 1)
+    monkeypatch.setattr(mode, "is_plain", lambda tensor: torch.rand(()) > 1)
     assert "at full, float32 sample 0: differs" in failures_of("exp")
 
 
 def test_the_sweep_notices_a_bug_in_a_check(monkeypatch):
-    monkeypatch.setattr(mode, "_is_strided", None)
+    monkeypatch.setattr(mode, "is_plain", None)
     assert "a bug in torchsan" in failures_of("exp")
 
 
@@ -89,7 +90,7 @@ def test_the_sweep_notices_a_false_alarm(monkeypatch):
 
 
 def test_the_sweep_notices_a_wrong_line(monkeypatch):
-    monkeypatch.setattr(sites.Sites, "here", sites.Sites.live)
+    monkeypatch.setattr(sites.Sites, "in_backward", lambda sites: (sites.live(), None))
     assert sweep_planted_faults.sweep("GATConv", [2]).counts[sweep_planted_faults.WRONG] == 1
 
 

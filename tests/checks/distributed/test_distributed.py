@@ -62,6 +62,7 @@ def test_a_healthy_job_ends_with_the_same_weights(launch, job, wrapper, ranks):
 
 
 @wrappers
+@pytest.mark.slow
 def test_buffers_that_a_collective_has_yet_to_fill_are_no_fault(launch, job, wrapper):
     program = f"torchsan run train.py --wrapper {wrapper} --quirk unwritten"
     assert launch(program).findings == []
@@ -69,6 +70,7 @@ def test_buffers_that_a_collective_has_yet_to_fill_are_no_fault(launch, job, wra
 
 
 @levels
+@pytest.mark.slow
 def test_gradients_that_the_program_reduces_itself(launch, job, level):
     outcome = launch(f"torchsan run --level {level} train.py --wrapper manual --fault backward")
     assert_stopped_at("backward", outcome, job, 2)
@@ -81,6 +83,7 @@ def test_a_fault_under_join(launch, job, level):
 
 
 @pytest.mark.parametrize("quirk", ["join", "one-steps"])
+@pytest.mark.slow
 def test_ranks_that_step_unevenly_run_to_their_end(launch, job, quirk):
     launch(f"train.py --quirk {quirk}")
     weights = [rank["weights"] for rank in job.ranks()]
@@ -113,6 +116,7 @@ def test_a_code_that_is_ignored_stops_no_rank(launch):
     ("quirk", "fault"),
     [("compressed", "backward"), ("deferred", "backward"), ("deferred", "index")],
 )
+@pytest.mark.slow
 def test_a_fault_on_a_less_usual_path(launch, job, level, quirk, fault):
     outcome = launch(f"torchsan run --level {level} train.py --quirk {quirk} --fault {fault}")
     assert_stopped_at(fault, outcome, job, 2)
@@ -125,6 +129,7 @@ def test_a_compiled_model_is_replayed_on_every_rank(launch, job):
 
 @levels
 @wrappers
+@pytest.mark.slow
 def test_a_step_that_the_scaler_skips_is_no_fault(launch, job, level, wrapper):
     outcome = launch(f"torchsan run --level {level} train.py --wrapper {wrapper} --quirk scaler")
     assert (outcome.status, outcome.findings, outcome.report["unseen"]) == (0, [], [])

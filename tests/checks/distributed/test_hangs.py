@@ -196,6 +196,7 @@ def until_noted():
 """
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_that_resumes(ranks):
     source = """
 pids = [None] * 3

@@ -24,6 +24,7 @@ def test_neither_is_imported_by_torchsan(run):
     assert (outcome.stdout, outcome.findings) == ("[]\n", [])
 
 
+@pytest.mark.slow
 def test_a_library_that_is_the_first_to_import_torch_is_hooked(run):
     outcome = run(
         """

@@ -1,5 +1,6 @@
 """Out of memory: on the host for real, and on a device from the allocator's message."""
 
+import re
 import sys
 
 import pytest
@@ -85,8 +86,13 @@ def test_one_huge_request(level):
     assert (finding.details["cause"], mark(finding.location)) == ("request", "culprit")
     assert "[16777216, 1], [16777216]" in finding.label
     [split] = (remark.text for remark in finding.remarks if remark.title == "in use")
-    for part in ("1.002 MiB of weights", "1.002 MiB of gradients", "2.004 MiB of optimizer state"):
-        assert part in split
+    # Other test modules hold a few weights too.
+    for part in (
+        r"1\.0\d+ MiB of weights",
+        "1.002 MiB of gradients",
+        "2.004 MiB of optimizer state",
+    ):
+        assert re.search(part, split)
 
 
 @pytest.mark.slow

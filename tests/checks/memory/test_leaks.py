@@ -95,6 +95,7 @@ def test_a_kept_graph(program, holder, level):
 @pytest.mark.parametrize(
     "kept", [lambda row: row, lambda row: row.numpy()], ids=["tensor", "array"]
 )
+@pytest.mark.slow
 def test_a_view_that_pins_its_storage(kept, level):
     @torch.no_grad()
     def program():
@@ -179,6 +180,7 @@ def large_inputs_between_updates():
         2,
     ),
 )
+@pytest.mark.slow
 def test_growth_that_is_no_leak(program, level):
     assert found(program, level) == []
 

@@ -76,6 +76,7 @@ def pretrained(request):
 
 
 @pytest.mark.parametrize("shadow", [False, True])
+@pytest.mark.slow
 def test_a_pretrained_model_in_bfloat16_gives_no_finding(pretrained, shadow):
     model, batch, _ = pretrained
     model = copy.deepcopy(model).bfloat16()
@@ -86,6 +87,7 @@ def test_a_pretrained_model_in_bfloat16_gives_no_finding(pretrained, shadow):
     assert not run.findings
 
 
+@pytest.mark.slow
 def test_the_layer_that_overflows_float16_is_named(pretrained):
     model, batch, layer = pretrained
     model = copy.deepcopy(model).half()
