@@ -125,7 +125,8 @@ def test_a_clean_run(show):
 
 
 def test_the_ranks_of_a_hang_stand_side_by_side(show):
-    stored = Report.from_json((ROOT / "tests" / "stored" / "report-schema-1.json").read_text())
+    file = ROOT / "tests" / "stored" / "report-schema-1-more-families.json"
+    stored = Report.from_json(file.read_text())
     hang = next(finding for finding in stored.findings if finding.code == "collective-mismatch")
     odd = {**hang.details["ranks"][0], "doing": MARKUP, "stack": [{"file": 1, "source": MARKUP}]}
     details = {**hang.details, "ranks": [*hang.details["ranks"], odd, None, {}]}

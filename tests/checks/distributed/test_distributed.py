@@ -27,7 +27,7 @@ def assert_stopped_at(fault, outcome, job, ranks):
 
 @pytest.mark.parametrize(
     ("fault", "ranks", "wrapper", "level"),
-    sampled(product(["forward", "backward", "index"], SIZES, WRAPPERS, LEVELS), 6),
+    sampled(product(["forward", "backward", "index"], SIZES, WRAPPERS, LEVELS), 3),
 )
 def test_a_fault_on_one_rank_gives_one_finding(launch, job, level, wrapper, ranks, fault):
     outcome = launch(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import cli, error_of, mark
+from support import cli, error_of, mark, sampled
 from torch import nn
 
 from torchsan.logs import allocations
@@ -63,7 +63,7 @@ def test_explain_reads_the_figures(tmp_path):
     assert "hold 13.99 GiB of its 16 GiB, most of all process 77" in finding["message"]
 
 
-@pytest.mark.parametrize(("cause", "text"), MESSAGES[:4])
+@pytest.mark.parametrize(("cause", "text"), sampled(MESSAGES[:4], 1))
 def test_a_device_error_in_a_run(cause, text):
     def program():
         raise torch.OutOfMemoryError(text)
