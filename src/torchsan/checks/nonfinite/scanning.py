@@ -23,7 +23,7 @@ FINITE = frozenset(
         *("rand", "rand_like", "randn", "randn_like"),
     )
 )
-SELECTS = frozenset(("clone", "relu", "threshold_backward", "select_backward", "slice_backward"))
+SELECTS = frozenset(("clone", "select_backward", "slice_backward"))
 """Their result holds only zeros and elements of their first argument."""
 
 
