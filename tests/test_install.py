@@ -17,6 +17,7 @@ from torchsan.findings import catalogue
 PROGRAM = "import torch\ntorch.nn.Embedding(5, 2)(torch.tensor([5]))\n"
 LOG = "RuntimeError: CUDA error: device-side assert triggered\n"
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"
 TORCH_NEEDS = [
     "torch",
     "torchgen",
@@ -104,6 +105,7 @@ def test_it_works_without_torch_and_then_with_it(tmp_path, source, faults):
 
     for family, program in faults().items():
         (tmp_path / "train.py").write_text(program)
-        checked = call(torchsan, "run", "--report", "report.json", "train.py", cwd=tmp_path)
+        launcher = TORCHRUN if family == "distributed" else ()
+        checked = call(torchsan, "run", *reports[2:], *launcher, "train.py", cwd=tmp_path)
         findings = json.loads((tmp_path / "report.json").read_text())["findings"]
         assert family in [each["family"] for each in findings], checked.stderr
