@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from torchsan._compat.tensors import base_of
+
 RUN_BACKWARD = "_engine_run_backward"
 """The function in `torch.autograd` that both `backward` and `grad` go through."""
 
@@ -29,16 +31,12 @@ def sequence_number(node: Any) -> int:
 
 def node_behind(tensor: torch.Tensor) -> Any:
     """The node of a tensor, or of a view's base: asking a view may make a new node."""
-    return (tensor if tensor._base is None else tensor._base).grad_fn
+    return base_of(tensor).grad_fn
 
 
 def edge(tensor: Any) -> tuple[int, int]:
     """Names a tensor that has a history, within its thread."""
     return tensor.grad_fn._sequence_nr(), tensor.output_nr
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
 
 
 def rebases_view(written: torch.Tensor, args: Any) -> bool:

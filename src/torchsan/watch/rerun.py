@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from torchsan._compat import autograd, dispatch, distributed
 from torchsan._compat.modules import unwrapped
-from torchsan._compat.tensors import tensors_in
+from torchsan._compat.tensors import base_of, tensors_in
 from torchsan.checks.nonfinite.tracker import SourceFound
 from torchsan.core import events
 from torchsan.core.monitor import Monitor, monitor_of
@@ -58,14 +58,16 @@ class Rerun:
     def error(self) -> Finding | None:
         return next((each for each in self._findings if each.severity == "error"), None)
 
-    def run(self, judge: Callable[[Monitor], None], is_enough: Callable[[Monitor], bool]) -> None:
+    def run(
+        self, judge: Callable[[Monitor], None], is_enough: Callable[[], bool] | None = None
+    ) -> None:
         """`judge` is called after the last entry, or after the first for which `is_enough`."""
         with self._session() as inner, Undo(inner) as undo:
             try:
                 for entry in self._entries:
                     self._time = entry.time
                     self._run_entry(inner, undo, entry)
-                    if not self.together and is_enough(inner):
+                    if is_enough and not self.together and is_enough():
                         break
             except _Stop:
                 self.is_whole = False
@@ -127,9 +129,12 @@ class Rerun:
                 value.tensor.detach().requires_grad_().clone() if value.is_cut else self._own(value)
             )
         if kind is Made:
-            results = self.results.get(value.entry, [])[value.number : value.number + 1]
-            tensor = results and (autograd.base_of(results[0]) if value.of_base else results[0])
-            if not isinstance(tensor, Tensor) or tensor.shape != value.shape:
+            results = self.results.get(value.entry, [])
+            if value.number >= len(results):
+                raise _Unavailable
+            result = results[value.number]
+            tensor = base_of(result) if value.of_base else result
+            if tensor.shape != value.shape or (value.of_base and tensor is result):
                 raise _Unavailable
             return tensor
         if kind is View:

@@ -58,7 +58,7 @@ def of_bad_step(
             if trace := _with_known_source(inner, rerun, entries, found.trace, saw_all_glue):
                 verdicts.report(found._replace(trace=trace))
 
-    rerun.run(judge, is_enough=lambda inner: _has_bad_root(rerun))
+    rerun.run(judge, is_enough=lambda: _has_bad_root(rerun))
     finding = (
         rerun.error if rerun.error and rerun.error.family in ("nonfinite", "precision") else None
     )
@@ -80,7 +80,7 @@ def of_result(monitor: Monitor, entries: Sequence[Entry], words: str, site: Site
             bool(trace and trace.source.kind in ("constant", "input") and not trace.computed)
         )
 
-    rerun.run(judge, is_enough=lambda inner: False)
+    rerun.run(judge)
     is_marker = any(markers)
     return Search(None if is_marker else rerun.error, is_marker=is_marker)
 

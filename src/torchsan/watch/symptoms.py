@@ -188,7 +188,7 @@ def run_calls(monitor: Monitor, tape: Tape, wanted: ResultsWanted) -> None:
     if not tape.entries or not tape.entries[-1].has_ended:
         return
     rerun = Rerun(monitor, [entry for entry in tape.entries if entry.kind != "backward"])
-    rerun.run(judge=lambda inner: None, is_enough=lambda inner: False)
+    rerun.run(judge=lambda inner: None)
     calls = (results for entry, results in rerun.results.items() if entry.kind == "call")
     wanted.results.extend(tensor for results in calls for tensor in results)
 
@@ -196,7 +196,7 @@ def run_calls(monitor: Monitor, tape: Tape, wanted: ResultsWanted) -> None:
 def _repeated(monitor: Monitor, tape: Tape, ending: Exception) -> Finding | None:
     """The exception's finding, if it comes again. Compiled code has words of its own for it."""
     rerun = Rerun(monitor, tape.entries)
-    rerun.run(judge=lambda inner: None, is_enough=lambda inner: False)
+    rerun.run(judge=lambda inner: None)
     if rerun.failure is None:
         return None
     errors = sanitizer_errors(rerun.failure)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from torchsan._compat import autograd, dispatch
 from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import base_of
 from torchsan.core.batches import Batch
 from torchsan.core.monitor import Monitor
 from torchsan.core.ranges import FLOATS
@@ -247,8 +248,8 @@ class Tape:
         entry = self._add("op", info.op, args, kwargs, context)
         if writes:
             self._before_write(target := args[0])
-            base = autograd.base_of(target)
-            if base is not None and not target.requires_grad:  # As in `rows[i] = result`.
+            base = base_of(target)
+            if base is not target and not target.requires_grad:  # As in `rows[i] = result`.
                 entry.kept.append(whole := Kept(base.clone(), None))
                 (_, *others), _ = entry.arguments
                 entry.arguments = (View(whole, _geometry(target)), *others), entry.arguments[1]
@@ -284,8 +285,8 @@ class Tape:
 
     def _name_written(self, entry: Entry, target: Tensor) -> None:
         self._written = None
-        for tensor in (target, autograd.base_of(target)):
-            if tensor is not None and tensor.grad_fn is not None:
+        for tensor in (target, base_of(target)):
+            if tensor.grad_fn is not None:
                 self._made[autograd.edge(tensor)] = Made(
                     entry, 0, tensor.shape, tensor is not target
                 )
@@ -310,8 +311,8 @@ class Tape:
         if tensor.grad_fn is None:
             known = Kept(tensor, None if tensor.requires_grad else dispatch.version(tensor))
         elif (known := self._made.get(edge := autograd.edge(tensor))) is None:
-            base = autograd.base_of(tensor)
-            if base is not None and base.grad_fn and autograd.edge(base) in self._made:
+            base = base_of(tensor)
+            if base is not tensor and base.grad_fn and autograd.edge(base) in self._made:
                 return View(self._named_tensor(base, entry), _geometry(tensor))
             with dispatch.without_modes():
                 known = self._made[edge] = Kept(tensor.detach(), None, is_cut=True)
