@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
+LAYERS = ("Addmm", "Mm", "Convolution")
+"""The kinds of node that apply a layer's weights."""
 _RAW = "_raw_saved_"
 _VIEW_KEY = torch._C.DispatchKey.ADInplaceOrView
 
@@ -19,11 +22,6 @@ class Saved(NamedTuple):
     name: str
     """`self`, `weight`, `result` and so on; `tensors` in a custom function."""
     tensor: Tensor
-
-
-def base_or_self(tensor: Tensor) -> Tensor:
-    """Asking a view for its node may make a new one, or raise."""
-    return tensor if tensor._base is None else tensor._base
 
 
 def inputs_of(node: Any) -> list[Any]:
@@ -35,8 +33,15 @@ def leaf_of(node: Any) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+def kind_of(node: Any) -> str:
+    """`Softmax` for `SoftmaxBackward0`. Empty for a custom function, whose name proves nothing."""
+    return (
+        "" if isinstance(node, BackwardCFunction) else type(node).__name__.partition("Backward")[0]
+    )
+
+
 def op_of(node: Any) -> str:
-    """`native_layer_norm` for `NativeLayerNormBackward0`."""
+    """For a message: `native_layer_norm` for `NativeLayerNormBackward0`."""
     name = re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2])
     return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
 
@@ -50,6 +55,15 @@ def walk(starts: Iterable[Any], passes: Callable[[Any], bool] | None = None) -> 
             yield node
             if passes is None or passes(node):
                 waiting += inputs_of(node)
+
+
+def behind(roots: Iterable[Tensor], passes: Callable[[Any], bool] | None = None) -> Iterator[Any]:
+    """The same from the roots of a backward pass."""
+    return walk((root.grad_fn for root in roots), passes)
+
+
+def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:
+    return (leaf for leaf in map(leaf_of, nodes) if leaf is not None)
 
 
 @functools.lru_cache(maxsize=1024)

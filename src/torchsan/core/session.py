@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
@@ -87,6 +88,15 @@ class Session:
     @property
     def is_in_own_thread(self) -> bool:
         return threading.get_ident() == self._thread_id
+
+    def trial(self, step: int, **settings: Any) -> Session:
+        """A session, yet to be opened, in which a part of this one runs again with every op seen."""
+        changed = dataclasses.replace(
+            self.settings, level="full", fix=False, rescue=None, **settings
+        )
+        session = Session(changed, self.equip, is_trial=True)
+        session.step = step
+        return session
 
     def open(self) -> None:
         self.is_open = True

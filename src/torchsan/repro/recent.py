@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan._compat import autograd, dispatch
+from torchsan._compat import autograd, dispatch, graphs
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
 from torchsan.core.events import BackwardStarts
@@ -136,13 +136,7 @@ class Recent:
         """Have each node tell what it is given, as 0 * inf needs the 0 to come out the same."""
         self._unhook()
         calls = self._by_node()
-        waiting = [root.grad_fn for root in event.roots]
-        visited = set()
-        while waiting:
-            if (node := waiting.pop()) is None or node in visited:
-                continue
-            visited.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+        for node in graphs.behind(event.roots):
             if seen := calls.get(autograd.sequence_number(node)):
                 self._node_hooks.append(node.register_prehook(self._told(seen)))
 

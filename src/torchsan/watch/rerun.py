@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,7 +17,6 @@ from torchsan.core import events
 from torchsan.core.monitor import Monitor, monitor_of
 from torchsan.core.reporter import is_distributed
 from torchsan.core.rules import Call
-from torchsan.core.session import Session
 from torchsan.findings import Finding
 from torchsan.intercept import steps
 from torchsan.watch.states import DEVICES
@@ -149,11 +147,8 @@ class Rerun:
     @contextlib.contextmanager
     def _session(self) -> Iterator[Monitor]:
         outer = self._outer.session
-        settings = dataclasses.replace(
-            outer.settings, level="full", keep_going=True, fix=False, rescue=None
-        )
-        session = Session(settings, outer.equip, is_trial=True)
-        session.step, session.history = outer.step, outer.history.copy()
+        session = outer.trial(outer.step, keep_going=True)
+        session.history = outer.history.copy()
         with (
             dispatch.with_modes(),
             steps.outside_optimizer(),

@@ -1,10 +1,7 @@
 """What a forward pass depends on beside its inputs and weights, kept so that it can run again."""
 
-import pickle
-import random
-import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,32 +19,6 @@ DEVICES = ("cpu",) if _accelerator is None else ("cpu", _accelerator.type)
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     enabled = filter(torch.is_autocast_enabled, DEVICES)
     return tuple([(device, torch.get_autocast_dtype(device)) for device in enabled])
-
-
-class RandomState(NamedTuple):
-    generators: list[tuple[Any, Tensor]]
-    python: Any
-    numpy: Any
-
-    @staticmethod
-    def now(with_others: bool = True) -> "RandomState":
-        states = [(g, g.get_state()) for g in (torch.default_generator, *hooks.device_generators())]
-        if not with_others:
-            return RandomState(states, None, None)
-        numpy = sys.modules.get("numpy.random")
-        return RandomState(states, random.getstate(), numpy and numpy.get_state(legacy=False))
-
-    def others_have_moved(self) -> bool:
-        now = RandomState.now()
-        return now.python != self.python or pickle.dumps(now.numpy) != pickle.dumps(self.numpy)
-
-    def restore(self) -> None:
-        for generator, state in self.generators:
-            generator.set_state(state)
-        if self.python is not None:
-            random.setstate(self.python)
-        if self.numpy is not None:
-            sys.modules["numpy.random"].set_state(self.numpy)
 
 
 class Models:

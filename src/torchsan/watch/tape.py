@@ -23,10 +23,11 @@ from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import base_of
 from torchsan.core.batches import Batch
 from torchsan.core.monitor import Monitor
+from torchsan.core.random_state import RandomState
 from torchsan.core.ranges import FLOATS
 from torchsan.core.rules import Kernel
 from torchsan.core.sites import Site
-from torchsan.watch.states import RandomState, autocast_state
+from torchsan.watch.states import autocast_state
 
 MOST_BYTES = 256 << 20
 MOST_ENTRIES = 4096

@@ -1,9 +1,7 @@
 """Takes back what a rerun does to the program: its writes, gradients, attributes and random numbers."""
 
-import io
-import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,8 +9,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torchsan._compat import dispatch, hooks
 from torchsan.core.monitor import Monitor
+from torchsan.core.random_state import without_side_effects
 from torchsan.core.rules import Call
-from torchsan.watch.states import RandomState
 
 
 class Undo(ExitStack):
@@ -24,10 +22,7 @@ class Undo(ExitStack):
         self.leaves: list[Tensor] = []
         inner.rules.before(lambda info: info.written, self._before_write)
         inner.rules.after(lambda info: not info.is_idle, self._after_op)
-        self.callback(RandomState.now().restore)
-        # The program has given its warnings, and printed its lines, once.
-        self.enter_context(warnings.catch_warnings(action="ignore"))
-        self.enter_context(redirect_stdout(io.StringIO()))
+        self.enter_context(without_side_effects())
         self.enter_context(register_module_forward_pre_hook(lambda module, _: self.keep(module)))
 
     def _is_new(self, value: object) -> bool:

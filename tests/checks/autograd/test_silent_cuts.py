@@ -43,6 +43,18 @@ def detached_features(net, x):
     return net.head(features.relu()).square().mean()
 
 
+class Round(torch.autograd.Function):
+    """Unlike the op of its name, it passes the gradient on."""
+
+    forward = staticmethod(lambda context, values: values.round())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+def detached_before_a_straight_through_estimator(net, x):
+    features = net.encoder(x).detach()  # culprit
+    return Round.apply(9 * net.head(features)).square().mean()
+
+
 def detached_gate(net, x):
     gate = net.encoder(x).detach()  # culprit
     return net.head(net.teacher(x) * gate).square().mean()
@@ -96,6 +108,7 @@ def beside_frozen_weights(net, x):
     "loss",
     [
         detached_features,
+        detached_before_a_straight_through_estimator,
         detached_gate,
         hard_choice,
         rounded,

@@ -45,6 +45,17 @@ def probabilities_as_the_logits_of_a_policy():
     with_loss(lambda out, y: -policy(logits=out.softmax(1)).log_prob(y).mean())  # culprit
 
 
+class Softmax(torch.autograd.Function):
+    """Only its name is that of an op."""
+
+    forward = backward = staticmethod(lambda context, values: values * 2)
+
+
+@healthy
+def a_custom_function_with_the_name_of_an_activation():
+    with_loss(lambda out, y: F.cross_entropy(Softmax.apply(out), y))
+
+
 @healthy
 def log_softmax_twice():
     with_loss(lambda out, y: F.cross_entropy(out.log_softmax(1), y))

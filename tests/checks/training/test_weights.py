@@ -2,10 +2,11 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from checks.training.tables import Programs, batch, fit, loss_of, mlp, sgd
-from support import findings_of
+from support import findings_of, mark
 from torch import nn
 
 programs = Programs()
@@ -211,6 +212,19 @@ def the_load_is_tried_again():
 def statistics_are_added_to_loaded_weights():
     (model := mlp(nn.BatchNorm1d(6))).load_state_dict(mlp(nn.BatchNorm1d(6)).state_dict())
     model.load_state_dict({"1.running_mean": torch.ones(6)}, strict=False)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_origin_is_that_of_the_parameter_that_is_named(order):
+    def program():
+        optimizer = sgd(model := mlp())
+        model.first = nn.Parameter(torch.ones(()))  # first
+        model.second = nn.Parameter(torch.ones(()))  # second
+        one, other = (model.first, model.second)[::order]
+        fit(model, 21, optimizer, lambda model: loss_of(model) * one + other)
+
+    [finding] = findings_of(program)
+    assert (finding.details["parameters"][0], mark(finding.origin)) == ("first", "first")
 
 
 @programs.parametrize

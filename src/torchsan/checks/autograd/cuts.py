@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from torchsan._compat import autograd, dispatch, graphs
 from torchsan._compat.ops import OpInfo
-from torchsan._compat.tensors import covers_storage, is_plain, tensors_in
+from torchsan._compat.tensors import base_of, covers_storage, is_plain, tensors_in
 from torchsan.checks.autograd import grad_mode
 from torchsan.checks.autograd.kinds import Cut, Marks, merged
 from torchsan.checks.autograd.reach import Reach
@@ -61,7 +61,7 @@ class Cuts:
 
     def of(self, tensor: Tensor) -> Marks:
         """A detached tensor shares its storage with the original, which is not cut."""
-        base = graphs.base_or_self(tensor)
+        base = base_of(tensor)
         if tensor.requires_grad and (base.grad_fn is not None or isinstance(base, Parameter)):
             return ()
         return self._tag.get(tensor) or ()
@@ -167,7 +167,7 @@ class Cuts:
             kind, switch = known[0][:2]
         if self.reach is None:
             return [Cut(kind, switch)]
-        bases = map(graphs.base_or_self, operands)
+        bases = map(base_of, operands)
         if any(isinstance(base, Parameter) and not base.requires_grad for base in bases):
             self.reach.with_frozen_weights.add(switch)
         return [self.cut(kind, switch, live)] if live else []
@@ -195,7 +195,7 @@ class Cuts:
         site = site or self._monitor.sites.live()
         if not cuts:
             cuts = (self.cut(kind, site, [tensor]),)
-            if self.reach is not None and (made_by := graphs.base_or_self(tensor).grad_fn):
+            if self.reach is not None and (made_by := autograd.node_behind(tensor)):
                 node = autograd.sequence_number(made_by)
         elif cuts[0].kind == "detach" and cuts[0].site.line == site.line:
             cuts = (cuts[0]._replace(kind=kind), *cuts[1:])

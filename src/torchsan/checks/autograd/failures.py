@@ -5,7 +5,7 @@ import traceback
 
 from torch import Tensor
 
-from torchsan._compat import graphs
+from torchsan._compat import autograd
 from torchsan.checks.autograd import freed, no_graph
 from torchsan.checks.autograd.cuts import Cuts
 from torchsan.checks.autograd.overwrites import Overwrites
@@ -83,7 +83,7 @@ class Failures:
             return Draft(fault, site)
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         tensor = frame.f_locals.get(_ABOUT_NON_LEAF[entry.name])
-        node = graphs.base_or_self(tensor).grad_fn if isinstance(tensor, Tensor) else None
+        node = autograd.node_behind(tensor) if isinstance(tensor, Tensor) else None
         if node is None or (maker := self._passes.maker_of(node)) is None:
             return Draft(fault, site)
         remarks = (Remark("origin", "PyTorch refuses it at", site.location),)

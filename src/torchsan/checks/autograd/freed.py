@@ -59,7 +59,7 @@ def _first_pass(earlier: list[Pass], this: Pass, freed: set[Any]) -> tuple[Pass 
         if any(root is None for root in roots):
             possible.append(each)
             continue
-        nodes = set(graphs.walk(root.grad_fn for root in roots if root is not None))
+        nodes = set(graphs.behind(root for root in roots if root is not None))
         if nodes & freed:
             return each, nodes
     return max(possible, key=lambda each: each.site is this.site, default=None), set()

@@ -28,7 +28,6 @@ FLAT = frozenset(("round", "floor", "ceil", "trunc", "sign", "sgn"))
 """Their gradient is 0 everywhere."""
 _STOPS = ("detach", "data", "no_grad", "sample")
 _COMPARES = ("sub", "mul", "mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
-_FLAT_NODES = tuple(f"{name.title()}Backward" for name in FLAT)
 
 
 class Join(NamedTuple):
@@ -50,13 +49,11 @@ def is_due(count: int) -> bool:
 
 
 def _passes_gradient(node: Any) -> bool:
-    return not type(node).__name__.startswith(_FLAT_NODES)
+    return graphs.kind_of(node).lower() not in FLAT
 
 
 def _is_no_layer(node: Any) -> bool:
-    return not type(node).__name__.startswith(
-        ("AddmmBackward", "MmBackward", "ConvolutionBackward")
-    )
+    return graphs.kind_of(node) not in graphs.LAYERS
 
 
 class Inspection:
@@ -84,7 +81,7 @@ class Inspection:
         if self._cuts.reach is not None:
             self._follow(event.roots, self._cuts.reach)
         if self._passes == 1:
-            nodes = graphs.walk(root.grad_fn for root in event.roots)
+            nodes = graphs.behind(event.roots)
             self._has_flat_op = not all(map(_passes_gradient, nodes))
         # Several losses may take turns, so the first few are all looked at.
         if self._passes <= MOST_INSPECTIONS or is_due(self._passes) or is_due(self._passes - 1):
@@ -104,11 +101,11 @@ class Inspection:
 
     def _follow(self, roots: list[Tensor], reach: Reach) -> None:
         numbers = set()
-        for node in graphs.walk((root.grad_fn for root in roots), _passes_gradient):
+        for node in graphs.behind(roots, _passes_gradient):
             numbers.add(autograd.sequence_number(node))
             if (leaf := graphs.leaf_of(node)) is not None:
                 self._reached |= reach.bit(leaf)
-        last = graphs.walk((root.grad_fn for root in roots), _is_no_layer)
+        last = graphs.behind(roots, _is_no_layer)
         after_layers = set(map(autograd.sequence_number, last))
         for join in self._joins:
             if join.node in numbers:

@@ -171,7 +171,7 @@ def _refused(
     text: str, roots: list[Tensor], shape: list[int], version: int
 ) -> tuple[Any, graphs.Saved | None]:
     """The node that raised, and its tensor. The engine runs the latest node first."""
-    nodes = graphs.walk(root.grad_fn for root in roots)
+    nodes = graphs.behind(roots)
     for node in sorted(nodes, key=autograd.sequence_number, reverse=True):
         for saved in graphs.saved_by(node):
             fits = dispatch.version(saved.tensor) == version and not saved.tensor.is_nested

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from torchsan._compat import graphs
-from torchsan._compat.autograd import sequence_number
+from torchsan._compat.autograd import node_behind, sequence_number
+from torchsan._compat.tensors import base_of
 from torchsan.core.sites import Site
 
 NEAR = 4
@@ -27,12 +28,12 @@ class Reach:
 
     def weights(self, tensors: Iterable[Tensor]) -> int:
         found = 0
-        for base in map(graphs.base_or_self, tensors):
+        for base in map(base_of, tensors):
             found |= self.bit(base) if base.grad_fn is None else self._before(base.grad_fn)
         return found
 
     def near(self, tensors: Iterable[Tensor]) -> frozenset[int]:
-        nodes = {graphs.base_or_self(tensor).grad_fn for tensor in tensors} - {None}
+        nodes = set(map(node_behind, tensors)) - {None}
         for _ in range(NEAR):
             nodes |= {earlier for node in nodes for earlier in graphs.inputs_of(node)}
         return frozenset(sequence_number(node) for node in nodes if graphs.leaf_of(node) is None)

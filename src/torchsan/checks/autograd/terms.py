@@ -19,7 +19,7 @@ from torchsan.core.sites import Site
 from torchsan.findings import Remark
 
 SUMS = frozenset(("add", "sub", "rsub", "stack"))
-_LINEAR = SUMS | {"neg", "sum", "mean", "view", "squeeze", "unsqueeze", "to_copy", "clone"}
+_LINEAR = SUMS | {"neg", "sum", "mean", "view", "squeeze", "unsqueeze", "tocopy", "clone"}
 _SCALINGS = ("mul", "div")
 
 
@@ -32,18 +32,18 @@ class Term(NamedTuple):
 
 
 def _is_linear(node: Any) -> bool:
-    op = graphs.op_of(node)
+    op = graphs.kind_of(node).lower()
     return op in _LINEAR or (op in _SCALINGS and len(graphs.inputs_of(node)) == 1)
 
 
 def _top(roots: list[Tensor]) -> list[Any]:
     """The nodes that add the loss up, and those of its terms."""
-    starts = (root.grad_fn for root in roots if root.numel() == 1)
-    return [node for node in graphs.walk(starts, _is_linear) if graphs.leaf_of(node) is None]
+    nodes = graphs.behind((root for root in roots if root.numel() == 1), _is_linear)
+    return [node for node in nodes if graphs.leaf_of(node) is None]
 
 
 def count_constants(roots: list[Tensor]) -> int:
-    sums = (node for node in _top(roots) if graphs.op_of(node) in SUMS)
+    sums = (node for node in _top(roots) if graphs.kind_of(node).lower() in SUMS)
     return sum(len(graphs.inputs_of(node)) < len(node.next_functions) for node in sums)
 
 

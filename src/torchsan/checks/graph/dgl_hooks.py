@@ -18,9 +18,9 @@ from torch import Tensor
 from torchsan.checks.graph import batches, dgl_graphs, ids
 from torchsan.checks.graph.dgl_graphs import Found, Relation
 from torchsan.checks.graph.evidence import GraphEvidence
-from torchsan.checks.graph.notes import Notes
 from torchsan.checks.graph.reporting import CHECKED, after, before, report
 from torchsan.core import places
+from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import Monitor
 from torchsan.core.patches import patched
 from torchsan.core.ranges import INTEGERS
@@ -50,7 +50,7 @@ class Built:
     """Where the program set the batch's edge counts, until they are used."""
 
 
-built: Notes[Built] = Notes()
+built: ByIdentity[Built] = ByIdentity()
 """By the graph's structure, which its copies share."""
 _given: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 """The program's id tensors by address. DGL's views of them do not know who wrote to them."""
@@ -157,12 +157,12 @@ def _note(monitor: Monitor, _: None, graph: Any, *__: Any, **___: Any) -> None:
     inferred = was_valid and (
         frame.f_locals["num_nodes"] is None if name == "graph" else frame.f_locals.get("need_infer")
     )
-    built.put(graph._graph, Built(monitor.sites.live(), was_valid, bool(inferred)))
+    built.set(graph._graph, Built(monitor.sites.live(), was_valid, bool(inferred)))
 
 
 def _check_added(monitor: Monitor, _: None, graph: Any, *__: Any, **___: Any) -> None:
     if built.get(graph._graph) is None:
-        built.put(graph._graph, Built(monitor.sites.live()))
+        built.set(graph._graph, Built(monitor.sites.live()))
     _check(monitor, graph)
 
 
@@ -198,7 +198,7 @@ def _check(monitor: Monitor, graph: Any, number: int | None = None, **how: Any) 
 
 
 def _note_of(graph: Any) -> Built:
-    return built.get(graph._graph) or built.put(graph._graph, Built())
+    return built.get(graph._graph) or built.set(graph._graph, Built())
 
 
 def _relations(graph: Any) -> list[Relation]:

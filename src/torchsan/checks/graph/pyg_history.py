@@ -10,9 +10,9 @@ from torch import Tensor
 
 from torchsan._compat import dispatch
 from torchsan.checks.graph import reporting
-from torchsan.checks.graph.notes import Notes
 from torchsan.checks.graph.pyg_graphs import Field, Flaw, dense, holds_ids
 from torchsan.core.fault import Fault
+from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import Monitor
 from torchsan.core.ranges import INTEGERS
 from torchsan.core.sites import Site
@@ -51,7 +51,7 @@ class History:
         """The uses that were checked since the last assignment."""
 
 
-histories: Notes[History] = Notes()
+histories: ByIdentity[History] = ByIdentity()
 _recent: deque[weakref.ref[Any]] = deque(maxlen=MOST_RECENT)
 rewired: deque[weakref.ref[Any]] = deque(maxlen=4)
 """Batches whose edges are the program's own, until a layer has run on them."""
@@ -68,7 +68,7 @@ def history(store: Any) -> History:
     past = histories.get(store)
     if past is not None and not past.is_shared:
         return past
-    own = histories.put(store, History(past.built if past else None))
+    own = histories.set(store, History(past.built if past else None))
     own.assignments.update(past.assignments if past else ())
     return own
 
@@ -82,7 +82,7 @@ def assignment(held: Field | None) -> Assignment | None:
 def build(store: Any, site: Site) -> None:
     """A constructor has given the store all that it holds."""
     built = Assignment(site, next(_order))
-    histories.put(store, History(built))
+    histories.set(store, History(built))
     for key, value in store._mapping.items():
         if holds_ids(key):
             carry(store, key, value, built)

@@ -138,7 +138,7 @@ def _copying(copy: Function) -> Function:
         result = copy(store, *memo)
         if not is_compiling() and (past := histories.get(store)) is not None:
             pyg_unfixed.dismiss(store)  # The copy may be the one that is fixed.
-            histories.put(result, History(past.built))
+            histories.set(result, History(past.built))
             for key, assigned in past.assignments.items():
                 pyg_history.carry(result, key, result._mapping.get(key), assigned, same=not memo)
         return result

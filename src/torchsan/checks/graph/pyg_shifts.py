@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torchsan.checks.graph import pyg_history, shifts
-from torchsan.checks.graph.notes import Notes
 from torchsan.checks.graph.pyg_graphs import Flaw, dense, holds_ids, overrides
+from torchsan.core.identity import ByIdentity
 from torchsan.core.ranges import INTEGERS
 
 MOST_BATCHES = 8
@@ -33,7 +33,7 @@ class Layout:
         return any(starts[:-1] in self.shifts[name] for _, starts in self.divisions.get(bound, ()))
 
 
-_layouts: Notes[Layout] = Notes()
+_layouts: ByIdentity[Layout] = ByIdentity()
 _batches: deque[weakref.ref[Any]] = deque(maxlen=MOST_BATCHES)
 
 
@@ -55,7 +55,7 @@ def _table(batch: Any, store: Any, name: str) -> Any:
 def _layout(batch: Any) -> Layout:
     if (layout := _layouts.get(batch)) is not None:
         return layout
-    layout = _layouts.put(batch, Layout())
+    layout = _layouts.set(batch, Layout())
     for store in batch.stores:
         nodes = f"`{store._key}` nodes" if store._key else "nodes"
         found = [(nodes, store._mapping.get("ptr"))]

@@ -9,8 +9,8 @@ from typing import Any
 
 from torchsan.checks.graph import ids, reporting
 from torchsan.checks.graph.evidence import GraphEvidence
-from torchsan.checks.graph.notes import Notes
 from torchsan.core.fault import Fault
+from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
@@ -58,13 +58,13 @@ class _Unfixed:
         return reporting.draft(self.monitor, fault, edges, self._site, self._site)
 
 
-_by_store: Notes[weakref.ref[_Unfixed]] = Notes()
+_by_store: ByIdentity[weakref.ref[_Unfixed]] = ByIdentity()
 
 
 def hold(monitor: Monitor, store: Any, edges: GraphEvidence | None, site: Site) -> None:
     if len(_by_store) < MOST_HELD:
         unfixed = _Unfixed(monitor, store, edges, site)
-        _by_store.put(store, weakref.ref(unfixed))
+        _by_store.set(store, weakref.ref(unfixed))
         monitor.reporter.hold(unfixed, unfixed, "end")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import graphs
+from torchsan._compat.tensors import base_of
 from torchsan.core import places
 
 MOST_OBJECTS = 300_000
@@ -149,7 +149,7 @@ class _Walk:
             elif issubclass(kind, Tensor):
                 shown = value.numel() * value.element_size()
                 self._add(name, function, in_optimizer, value, shown)
-                if graphs.base_or_self(value) is value and value.is_leaf and value.grad is not None:
+                if base_of(value) is value and value.is_leaf and value.grad is not None:
                     waiting.append((f"{name}.grad", value.grad, depth, False))
             elif depth < MOST_DEPTH:
                 in_optimizer |= issubclass(kind, Optimizer)

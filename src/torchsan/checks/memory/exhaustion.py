@@ -7,11 +7,12 @@ from typing import Any
 
 from torch.nn import Parameter
 
+from torchsan._compat.autograd import node_behind
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.memory import census
 from torchsan.checks.memory.leaks import Leaks
 from torchsan.checks.memory.sampling import Sampling
-from torchsan.checks.memory.usage import Block, Usage, distinct, node_of
+from torchsan.checks.memory.usage import Block, Usage, distinct
 from torchsan.core import events
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
@@ -138,7 +139,7 @@ def _uses(usage: Usage, place: str) -> list[tuple[str, str, Block]]:
                 role, words = "gradients", ""
             elif holder.in_optimizer:
                 role = "optimizer state"
-            elif node_of(block.tensor) is not None:
+            elif node_behind(block.tensor) is not None:
                 role = "activations"
             if role == "weights" or block.key not in found:
                 found[block.key] = role, words, block

@@ -14,7 +14,7 @@ from torchsan._compat import autograd, graphs
 from torchsan.checks.memory import census, messages
 from torchsan.checks.memory.census import Holder
 from torchsan.checks.memory.growth import Growth, Moment
-from torchsan.checks.memory.usage import Block, Usage, distinct, node_of
+from torchsan.checks.memory.usage import Block, Usage, distinct
 from torchsan.core import events
 from torchsan.core.monitor import Monitor
 from torchsan.core.origins import Origin
@@ -99,7 +99,9 @@ class Leaks:
                 ("view", usage.pinned(holder), None),
             ]
             nodes = [
-                autograd.sequence_number(n) for n in map(node_of, holder.tensors) if n is not None
+                autograd.sequence_number(n)
+                for n in map(autograd.node_behind, holder.tensors)
+                if n is not None
             ]
             graph = usage.graph(holder.tensors) if nodes else None
             for kind, blocks, of_graph in [
@@ -133,7 +135,7 @@ class Leaks:
         )
 
     def _maker(self, tensor: Tensor, by_node: bool) -> Site | None:
-        node = node_of(tensor) if by_node else None
+        node = autograd.node_behind(tensor) if by_node else None
         is_seen = node and autograd.sequence_number(node) >= self._seen_from
         if is_seen and (site := self._monitor.sites.of_node(node)):
             return site
@@ -192,7 +194,7 @@ class Leaks:
             # With `retain_graph` in each turn, the graph is gone through, and grows all the same.
             if event.keeps_graph and growth.last.passes > growth.first.passes:
                 continue
-            nodes = graphs.walk(root.grad_fn for root in event.roots)
+            nodes = graphs.behind(event.roots)
             numbers = numbers or set(map(autograd.sequence_number, nodes))
             waiting.passes += 1
             # The holder may keep a side result of the graph that the pass goes through.
@@ -213,5 +215,7 @@ class Leaks:
 
 
 def _newest(holder: Holder) -> Tensor:
-    with_graph = (tensor for tensor in holder.tensors if node_of(tensor) is not None)
-    return max(with_graph, key=lambda tensor: autograd.sequence_number(node_of(tensor)))
+    with_graph = (tensor for tensor in holder.tensors if autograd.node_behind(tensor) is not None)
+    return max(
+        with_graph, key=lambda tensor: autograd.sequence_number(autograd.node_behind(tensor))
+    )

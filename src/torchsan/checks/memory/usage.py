@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from torchsan._compat import dispatch, graphs
-from torchsan._compat.autograd import sequence_number
+from torchsan._compat.autograd import node_behind, sequence_number
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.memory.census import Holder
 
@@ -45,10 +45,6 @@ def block_of(tensor: Tensor) -> Block | None:
     return Block((values.device.type, storage.data_ptr()), storage.nbytes(), tensor)
 
 
-def node_of(tensor: Tensor) -> Any:
-    return graphs.base_or_self(tensor).grad_fn
-
-
 def distinct(tensors: Iterable[Tensor]) -> Iterator[Block]:
     yield from {block.key: block for block in map(block_of, tensors) if block}.values()
 
@@ -74,7 +70,7 @@ class Usage:
     def graph(self, tensors: Iterable[Tensor]) -> Graph:
         numbers = set()
         blocks: dict[object, Block] = {}
-        for node in islice(graphs.walk(map(node_of, tensors)), MOST_NODES):
+        for node in islice(graphs.walk(map(node_behind, tensors)), MOST_NODES):
             if (leaf := graphs.leaf_of(node)) is None:
                 numbers.add(sequence_number(node))
             if node not in self._saved:

@@ -1,13 +1,12 @@
 """A loop that finds every loss or gradient non-finite, skips the update, and so learns nothing."""
 
 import gc
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
+from torchsan._compat import dispatch, graphs
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.traces import Damage, Trace
 from torchsan.core import events
@@ -94,17 +93,6 @@ def _has_optimizer() -> bool:
 
 
 def _fingerprint(roots: list[Tensor]) -> list[str]:
-    stored = (dispatch.stored_values(weight) for weight in _weights(roots))
+    stored = map(dispatch.stored_values, graphs.leaves_of(graphs.behind(roots)))
     weights = zip(range(COMPARED_WEIGHTS), stored, strict=False)
     return [repr(dispatch.item(each.abs().sum())) for _, each in weights if each is not None]
-
-
-def _weights(roots: list[Tensor]) -> Iterator[Tensor]:
-    waiting: list[Any] = [root.grad_fn for root in roots]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-            if hasattr(node, "variable"):
-                yield node.variable

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch, graphs, hooks
+from torchsan._compat import dispatch, hooks
 from torchsan._compat.ops import OpInfo
+from torchsan._compat.tensors import base_of
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.evidence import NAN, NEG_INF
 from torchsan.checks.nonfinite.traces import Damage, Trace
@@ -110,7 +111,7 @@ def _overwrites_self(info: OpInfo) -> bool:
 
 def _is_weight(tensor: Tensor) -> bool:
     # Asking a view that has been written to makes a node for it, or raises.
-    return tensor.requires_grad and graphs.base_or_self(tensor).is_leaf
+    return tensor.requires_grad and base_of(tensor).is_leaf
 
 
 def _memory(tensor: Tensor) -> Any:

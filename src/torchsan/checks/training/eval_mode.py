@@ -9,8 +9,9 @@ from torchsan._compat import training
 from torchsan.checks.training.calls import ModeSet
 from torchsan.checks.training.evaluation import Evaluations
 from torchsan.checks.training.forwards import Forwards
-from torchsan.checks.training.run import ByIdentity, Run
+from torchsan.checks.training.run import Run
 from torchsan.core import events, optimizers
+from torchsan.core.identity import ByIdentity
 from torchsan.core.sites import Site
 from torchsan.findings import Severity
 from torchsan.findings.words import counted

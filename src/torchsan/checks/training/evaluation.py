@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torchsan._compat import autograd, training
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.training.forwards import Forwards, Outermost, outermost_call
-from torchsan.checks.training.run import ByIdentity, Run, checksum
+from torchsan.checks.training.run import Run, checksum
 from torchsan.core import events
+from torchsan.core.identity import ByIdentity
 from torchsan.core.reporter import Draft
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
-from torchsan._compat import autograd
+from torchsan._compat import autograd, graphs
 from torchsan.checks.training.run import Run
 from torchsan.core import events
 from torchsan.core.sites import Site
@@ -25,28 +23,12 @@ MOVING = RESHAPING | {
 """Nodes whose result holds the values of their input, or averages of them."""
 
 
-def kind(node: Node) -> str:
-    """`Softmax`, for `SoftmaxBackward0`."""
-    return type(node).__name__.partition("Backward")[0]
-
-
 def producer(node: Node, through: frozenset[str] = MOVING) -> Node | None:
     """The node that computed the first input of `node`."""
     while node.next_functions and (node := node.next_functions[0][0]) is not None:
-        if kind(node) not in through:
+        if graphs.kind_of(node) not in through:
             return node
     return None
-
-
-def _nodes(roots: list[Tensor]) -> list[Node]:
-    found = {root.grad_fn: None for root in roots if root.grad_fn is not None}
-    waiting = list(found)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node is not None and node not in found:
-                found[node] = None
-                waiting.append(node)
-    return list(found)
 
 
 class Graphs:
@@ -71,7 +53,7 @@ class Graphs:
         is_due = (self._run.looks or self._steps_wanted) and self._walked < PASSES_A_STEP
         if is_due and event.into_grad:
             self._walked += 1
-            nodes = _nodes(event.roots)
+            nodes = list(graphs.behind(event.roots))
             for read in self.readers:
                 read(nodes)
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch.nn.functional as F
 
 from torchsan._compat import training
-from torchsan.checks.training import graphs
+from torchsan._compat.graphs import LAYERS, kind_of
 from torchsan.checks.training.forwards import arguments_of
-from torchsan.checks.training.graphs import Graphs, Node, kind, producer
+from torchsan.checks.training.graphs import RESHAPING, Graphs, Node, producer
 from torchsan.checks.training.run import Run
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
@@ -26,9 +26,8 @@ _TAKES_LOGITS = {
     "Sigmoid": ("`sigmoid`", "sigmoid"),
 }
 _TAKES_LOGS = ("NllLoss", "NllLoss2D")
-_LAYERS = ("Addmm", "Mm", "Convolution")
-_SCORES = (*_LAYERS, "Relu", "Tanh")
-_POINTWISE = graphs.RESHAPING | {
+_SCORES = (*LAYERS, "Relu", "Tanh")
+_POINTWISE = RESHAPING | {
     *("Tanh", "Relu", "LeakyRelu", "Sigmoid", "MaskedFill", "Div", "Mul", "Add")
 }
 
@@ -43,20 +42,20 @@ class _Wrong(NamedTuple):
 
 def _is_layer(node: Node) -> bool:
     """A product with weights, or the addition of a bias."""
-    inputs = [kind(each) for each, _ in node.next_functions]
-    return kind(node) in _SCORES or (kind(node) == "Add" and "AccumulateGrad" in inputs)
+    inputs = [kind_of(each) for each, _ in node.next_functions]
+    return kind_of(node) in _SCORES or (kind_of(node) == "Add" and "AccumulateGrad" in inputs)
 
 
 def _applied_twice(node: Node) -> _Wrong | None:
     source = producer(node)
-    if source is None or kind(source) not in _PROBABILITIES:
+    if source is None or kind_of(source) not in _PROBABILITIES:
         return None
-    (taker, applied), given = _TAKES_LOGITS[kind(node)], _PROBABILITIES[kind(source)]
+    (taker, applied), given = _TAKES_LOGITS[kind_of(node)], _PROBABILITIES[kind_of(source)]
     # A softmax of gates, a gate of weights, and softmaxes along two dimensions, are designs.
-    is_loss = kind(node) in ("LogSoftmax", "BinaryCrossEntropyWithLogits")
+    is_loss = kind_of(node) in ("LogSoftmax", "BinaryCrossEntropyWithLogits")
     if not is_loss and applied != given:
         return None
-    if kind(node) == "Softmax" and _along(node) != _along(source):
+    if kind_of(node) == "Softmax" and _along(node) != _along(source):
         return None
     return _Wrong(
         CODE,
@@ -77,7 +76,7 @@ def _no_logarithms(node: Node) -> _Wrong | None:
     if source is None or not training.is_reduced(node):
         return None
     takes = "`nll_loss` takes log-probabilities, but its input is"
-    if given := _PROBABILITIES.get(kind(source)):
+    if given := _PROBABILITIES.get(kind_of(source)):
         hint = f"use `log_softmax` in place of that `{given}`"
         return _Wrong(CODE, f"{takes} the result of `{given}`", hint, source)
     if _is_layer(source):
@@ -92,16 +91,16 @@ def _over_one_value(node: Node) -> _Wrong | None:
     if not shape or shape[dim] != 1 or max(shape) == 1 or dim == 0:
         return None
     layer = producer(node, _POINTWISE)
-    if layer is None or kind(layer) not in _LAYERS or training.result_shape(layer)[1] != 1:
+    if layer is None or kind_of(layer) not in LAYERS or training.result_shape(layer)[1] != 1:
         return None
     weights = (each for each, _ in layer.next_functions[1:] if each is not None)
-    if not any("AccumulateGrad" in (kind(w), kind(producer(w))) for w in weights):
+    if not any("AccumulateGrad" in (kind_of(w), kind_of(producer(w))) for w in weights):
         return None
     # A layer's outputs lie along its last dimension, and a convolution's along the second.
-    if dim != (1 if kind(layer) == "Convolution" else len(shape) - 1):
+    if dim != (1 if kind_of(layer) == "Convolution" else len(shape) - 1):
         return None
     others = [place for place, size in enumerate(shape) if size > 1]
-    if kind(node) == "LogSoftmax" or others == [0]:
+    if kind_of(node) == "LogSoftmax" or others == [0]:
         hint = (
             "for one score a sample, use `sigmoid` and `binary_cross_entropy_with_logits`; to "
             "weigh the rows against each other, pass `dim=0`"
@@ -127,7 +126,7 @@ class LossInputs:
 
     def _read(self, nodes: list[Node]) -> None:
         for node in nodes:
-            name = kind(node)
+            name = kind_of(node)
             wrong = None
             if name in _TAKES_LOGS:
                 wrong = _no_logarithms(node)

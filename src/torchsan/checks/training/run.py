@@ -1,9 +1,8 @@
 """What the checks share: the run's optimizers and models, when to look, and how to warn."""
 
-import weakref
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +13,7 @@ from torchsan._compat.modules import plain_path
 from torchsan.checks.training.calls import OptimizerMade
 from torchsan.core import events, optimizers
 from torchsan.core.fault import Fault
+from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import Monitor
 from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
@@ -48,29 +48,6 @@ class Known:
     def words(self) -> str:
         place = self.made_at and self.made_at.location
         return f"the optimizer made at {where(place)}" if place else "the optimizer"
-
-
-class ByIdentity(Generic[T]):
-    """A weak table for objects that may define `__eq__`, in the order of their entry."""
-
-    def __init__(self) -> None:
-        self._rows: dict[int, tuple[weakref.ref[Any], T]] = {}
-
-    def get(self, owner: object) -> T | None:
-        row = self._rows.get(id(owner))
-        return row[1] if row and row[0]() is owner else None
-
-    def set(self, owner: object, value: T) -> T:
-        key, rows = id(owner), self._rows
-        rows[key] = weakref.ref(owner, lambda _: rows.pop(key, None)), value
-        return value
-
-    def drop(self, owner: object) -> None:
-        self._rows.pop(id(owner), None)
-
-    def items(self) -> list[tuple[Any, T]]:
-        rows = list(self._rows.values())
-        return [(owner, value) for ref, value in rows if (owner := ref()) is not None]
 
 
 class Run:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan._compat import autograd, dispatch
-from torchsan.checks.training.graphs import Graphs, Node, kind, numbered
+from torchsan._compat import autograd, dispatch, graphs
+from torchsan.checks.training.graphs import Graphs, Node, numbered
 from torchsan.checks.training.run import Run
 from torchsan.core.reporter import Draft
 from torchsan.core.rules import Call
@@ -85,7 +85,7 @@ class Sentinels:
         picks, self._picks = self._picks, {}
         by_number = numbered(nodes) if picks else {}
         for number, pick in picks.items():
-            if (node := by_number.get(number)) is not None and kind(node) == "Index":
+            if (node := by_number.get(number)) is not None and graphs.kind_of(node) == "Index":
                 node.register_prehook(functools.partial(self._gradient_arrives, *pick))
 
     def _gradient_arrives(self, wrapped: Tensor, draft: Draft, gradients: Any) -> None:

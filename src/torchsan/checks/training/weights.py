@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
+from torchsan._compat import dispatch, graphs
 from torchsan.checks.training.gradients import has_gradient
 from torchsan.checks.training.graphs import Graphs, Node
 from torchsan.checks.training.run import Known, Run, any_nonzero, checksum, listed
@@ -57,10 +57,9 @@ class Outsiders:
         return set(map(id, self._parameters()))
 
     def _read(self, nodes: list[Node]) -> None:
-        leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
         held, monitor = self._held(), self._run.monitor
         originals: set[int] | None = None
-        for leaf in leaves if held else ():
+        for leaf in graphs.leaves_of(nodes) if held else ():
             if id(leaf) in held or type(leaf) is not nn.Parameter or self._judged.get(leaf):
                 continue
             known = self._followed.get(id(leaf))
@@ -163,9 +162,10 @@ class Outsiders:
         meant = set() if holds_others else self._look_frozen_on_purpose(held) - self._frozen
         forgotten = [p for p in still if id(p) not in meant]
         if chosen := forgotten or still:
-            made_at = outsiders[id(chosen[0])].made_at
             severity: Severity = "warning" if forgotten else "note"
-            self._report(run.of(optimizer), chosen, made_at, holds_others, severity)
+            self._report(
+                run.of(optimizer), {id(p): outsiders[id(p)] for p in chosen}, holds_others, severity
+            )
 
     def _look_frozen_on_purpose(self, held: set[int]) -> set[int]:
         """Weights from a checkpoint, and those of a second model like the trained one."""
@@ -184,17 +184,16 @@ class Outsiders:
     def _report(
         self,
         known: Known,
-        still: list[Tensor],
-        made_at: Site | None,
+        still: dict[int, _Outsider],
         holds_others: bool,
         severity: Severity,
     ) -> None:
-        run, ids = self._run, set(map(id, still))
-        names = [name for key, name in run.names().items() if key in ids]
-        hidden = _in_plain_containers(run, ids)
+        run = self._run
+        named = _in_plain_containers(run, set(still))
+        hidden = next(iter(named.values()), None)
         if hidden:
             hint = (
-                f"`{hidden[0].partition('[')[0]}` is a plain list or dict, which `parameters()` "
+                f"`{hidden.partition('[')[0]}` is a plain list or dict, which `parameters()` "
                 "does not look into: use `nn.ModuleList`, `nn.ModuleDict` or `nn.ParameterList`"
             )
         elif holds_others:
@@ -206,8 +205,10 @@ class Outsiders:
                 "make the optimizer after the model's last change and from all that should learn, "
                 "or call `add_param_group`; if they are meant to stay, call `requires_grad_(False)`"
             )
-        names = hidden + names
-        names += [f"Parameter{list(p.shape)}" for p in still[len(names) :]]
+        paths = run.names()
+        for key in filter(still.__contains__, (*paths, *still)):
+            named.setdefault(key, paths.get(key) or f"Parameter{list(still[key].shape)}")
+        names, made_at = list(named.values()), still[next(iter(named))].made_at
         has, it = ("have", "them") if names[1:] else ("has", "it")
         instead = ", and none of its own parameters gets a gradient" * holds_others
         run.send(
@@ -239,7 +240,7 @@ def _layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
     return [(name, parameter.shape) for name, parameter in model.named_parameters()]
 
 
-def _in_plain_containers(run: Run, ids: set[int]) -> list[str]:
+def _in_plain_containers(run: Run, ids: set[int]) -> dict[int, str]:
     """The paths of those parameters that a module keeps in a list or dict of Python's."""
     found = {}
     for model in run.models():
@@ -252,7 +253,7 @@ def _in_plain_containers(run: Run, ids: set[int]) -> list[str]:
                     for inner, parameter in own:
                         if id(parameter) in ids:
                             found[id(parameter)] = f"{path}.{name}[{key!r}].{inner}".strip(".")
-    return list(found.values())
+    return found
 
 
 @dataclass

@@ -16,9 +16,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchsan import files
 from torchsan._compat import training
 from torchsan._compat.tensors import tensors_in
-from torchsan.checks.training.run import ByIdentity, Run, checksum
+from torchsan.checks.training.run import Run, checksum
 from torchsan.core import events, places
 from torchsan.core.batches import Epoch
+from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import active
 from torchsan.core.patches import patched
 from torchsan.core.reporter import Draft

@@ -1,7 +1,6 @@
 """Runs a compiled graph again op by op, on copies, with each op blamed on its own line."""
 
 import contextlib
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,6 @@ from torchsan._compat.tensors import tensors_in
 from torchsan.core.batches import Batch
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft, Reporter
-from torchsan.core.session import Session
 from torchsan.core.sites import Site, Sites
 from torchsan.intercept.compiled.sources import Sources
 
@@ -209,12 +207,7 @@ class _Refusing(Reporter):
 
 @contextlib.contextmanager
 def _session(monitor: Monitor, moment: Moment, reporter: type[Reporter]) -> Iterator[Monitor]:
-    outer = monitor.session
-    settings = dataclasses.replace(
-        outer.settings, level="full", keep_going=False, fix=False, shadow=False, repro=None
-    )
-    session = Session(settings, outer.equip, is_trial=True)
-    session.step = moment.step
+    session = monitor.session.trial(moment.step, keep_going=False, shadow=False, repro=None)
     inner = session.monitor = Monitor(session, reporter, _NodeSites)
     inner.log.may_sync = True
     inner.batches.pinned = moment.batch

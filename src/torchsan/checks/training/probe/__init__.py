@@ -7,8 +7,9 @@ from torchsan.checks.training.forwards import Forwards, outermost_call
 from torchsan.checks.training.probe import future, samples
 from torchsan.checks.training.probe.dependence import Dependence
 from torchsan.checks.training.probe.subject import NotPlain, Subject
-from torchsan.checks.training.run import ByIdentity, Run
+from torchsan.checks.training.run import Run
 from torchsan.core import events
+from torchsan.core.identity import ByIdentity
 from torchsan.core.reporter import Draft
 from torchsan.core.rules import Call
 

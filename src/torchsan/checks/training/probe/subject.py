@@ -1,21 +1,17 @@
 """A module call that can be run again on a copy of the model, with other inputs."""
 
-import contextlib
 import copy
-import io
-import random
-import sys
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from torchsan._compat import dispatch, hooks, training
+from torchsan._compat import dispatch, training
 from torchsan._compat.modules import uncompiled
 from torchsan._compat.tensors import tensors_in
 from torchsan.core.monitor import Monitor
+from torchsan.core.random_state import without_side_effects
 from torchsan.core.sites import Site
 
 _PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
@@ -56,7 +52,7 @@ class Subject:
     def run(self, replaced: dict[int, Tensor], mode: Any) -> Any:
         """Call a fresh copy under `mode`, with other tensors at those places of `inputs`."""
         inputs = (replaced.get(place, each).clone() for place, each in enumerate(self.inputs))
-        with _undisturbed(), torch.enable_grad():
+        with without_side_effects(), torch.enable_grad():
             model, state = _copy(self.model), torch.get_rng_state()
             args, kwargs = mapped(self._arguments, lambda _: next(inputs))
             with training.with_torch_function(), mode:
@@ -91,19 +87,3 @@ def _copy(model: nn.Module) -> nn.Module:
 
 def _is_torchs(hook: object) -> bool:
     return type(hook).__module__.startswith("torch.nn.utils")
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Put the random numbers back afterwards, and keep what is printed from the terminal."""
-    numpy: Any = sys.modules.get("numpy.random")
-    generators = [torch.default_generator, *hooks.device_generators()]
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        for generator in generators:
-            undo.callback(generator.set_state, generator.get_state())
-        if numpy is not None:
-            undo.callback(numpy.set_state, numpy.get_state())
-        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        undo.enter_context(warnings.catch_warnings(action="ignore"))
-        yield
