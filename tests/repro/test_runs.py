@@ -48,10 +48,24 @@ def test_a_workers_error_gets_it_and_one_that_was_caught_does_not(run, tmp_path)
         "files": [],
     }
     assert "out/repro.py shows this without torchsan" in outcome.stderr
-    assert "of your data it holds 1 value of `x`" in outcome.stderr
+    assert "1 value of `x` from your data" in outcome.stderr
     assert "F.one_hot(x, num_classes=7)" in (tmp_path / "report.md").read_text()
     plain = python(tmp_path, script)
     assert "Class values must be smaller than num_classes" in plain.stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [
+        ("autograd", lambda: torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()),
+        ("memory", lambda: torch.zeros(1).expand(2**24, 2**24) + 1),
+    ],
+)
+def test_a_family_without_scripts_is_named_as_the_reason(tmp_path, family, fault):
+    with pytest.raises(RuntimeError), torchsan.guard(repro=tmp_path) as run:
+        fault()
+    assert remark(run.findings[0]).endswith(f"does not cover the family `{family}`")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_nan_from_a_worker_is_shown_at_its_source(tmp_path):

@@ -105,7 +105,7 @@ class Capturer:
         return _kept([seen] if seen else [], backward=True)
 
     def _enrich(self, finding: Finding, evidence: object) -> Finding:
-        if finding.severity == "error":
+        if finding.severity == "error" and finding.family in spool.FAMILIES:
             folder = self._monitor.session.spool.folder
             try:
                 self._case(finding, evidence).save(spool.for_finding(folder, finding))

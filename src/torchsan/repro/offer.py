@@ -45,6 +45,8 @@ def _in_words(reason: Exception, destination: Path) -> str:
 
 
 def _case_file(waiting: Path, finding: Finding) -> Path:
+    if finding.family not in spool.FAMILIES:
+        raise NoReproducer(f"`--repro` does not cover the family `{finding.family}`")
     produced = spool.for_source(waiting, finding.op, finding.location)
     for path in (spool.for_finding(waiting, finding), produced):
         if path.exists():
@@ -113,4 +115,4 @@ def _holdings(held: Mapping[str, int], names: list[str]) -> str:
     parts = [f"{counted(count, 'value')} of `{name}`" for name, count in held.items() if count]
     where = f" (some in {names[0]})" if names else ""
     values = ", ".join(parts) or "no values"
-    return f"of your data it holds {values}{where}, besides sizes, constants and this message"
+    return f"it contains sizes, constants, this message, and {values} from your data{where}"

@@ -5,6 +5,9 @@ from pathlib import Path
 
 from torchsan.findings import Finding, Place
 
+FAMILIES = ("index", "graph", "kernel", "shape", "nonfinite", "precision")
+"""Those whose faults a few calls can show. The others depend on the whole program."""
+
 
 class NoReproducer(Exception):
     """Says why, in words that follow "none was written, because"."""
