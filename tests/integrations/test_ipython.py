@@ -7,6 +7,9 @@ from dataclasses import dataclass
 import pytest
 from jupyter_client.manager import KernelManager
 
+from torchsan.cli.run import run
+from torchsan.integrations.ipython import _OPTIONS
+
 NAN_LOSS = "w = torch.zeros(1, requires_grad=True)\n(w / w).sum().backward()\n"
 NAN_LOSS += "torch.optim.SGD([w]).step()\n"
 
@@ -93,6 +96,11 @@ def test_strict_fails_a_cell_that_has_a_warning(execute):
     cell = execute(f"%%torchsan --target cuda --strict\n{source}")
     assert (cell.status, cell.result) == ("error", "tensor(2)")
     assert cell.error.startswith("warning[missing-on-target]")
+
+
+def test_the_magic_takes_every_option_of_run_that_a_cell_can_use():
+    of_run, of_cell = ({each.name for each in command.params} for command in (run, _OPTIONS))
+    assert of_run - of_cell == {"report", "pdb", "is_module", "program", "args"}
 
 
 @pytest.mark.parametrize("options", ["--level fast", "--fast", "--ignore fast"])

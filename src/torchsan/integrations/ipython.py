@@ -31,7 +31,7 @@ _OPTIONS = click.Command(
         *(click.Option([f"--{name}"]) for name in ("level", "target", "repro", "rescue")),
         *(
             click.Option([f"--{name}"], is_flag=True, default=None)
-            for name in ("fix", "shadow", "keep-going", "strict")
+            for name in ("fix", "shadow", "keep-going", "strict", "probe")
         ),
         click.Option(["--full-from"], type=int),
         click.Option(["--ignore"], multiple=True),
