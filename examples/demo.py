@@ -12,7 +12,7 @@ FINDING = 66
 # What to say, the command, and the exit status that it must have.
 ACTS = [
     (
-        "Without torchsan, the loss turns NaN in silence, and validation crashes with no value.",
+        "Without torchsan, the loss silently turns NaN, and validation crashes on an unknown index.",
         ["python", PROGRAM],
         1,
     ),
@@ -32,7 +32,7 @@ ACTS = [
         0,
     ),
     (
-        "It runs now, but the warning shows that validation has dropout on. Switch that off.",
+        "It runs now, but dropout is on in validation, so that loss is noisy. Call `model.eval()`.",
         ["torchsan", "run", PROGRAM, "--drop-empty", "--truncate", "--eval"],
         0,
     ),

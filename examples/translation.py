@@ -3,8 +3,8 @@
     python examples/translation.py          the loss turns NaN, then validation crashes
     torchsan run examples/translation.py    the first fault, at the line where it is produced
 
-Each flag applies one fix: `--drop-empty` for the NaN, `--truncate` for the crash, and `--eval` for a
-validation loss that is too high.
+Each flag applies one fix: `--drop-empty` for the NaN, `--truncate` for the crash, and `--eval` for
+the dropout that stays on in validation.
 """
 
 import argparse

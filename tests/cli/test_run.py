@@ -253,6 +253,13 @@ def test_bad_input_is_refused_before_the_run(tmp_path, arguments, settings, word
     assert "Traceback" not in outcome.stderr
 
 
+@pytest.mark.parametrize("level", ["full", "watch"])
+def test_rescue_says_when_it_will_save_nothing(tmp_path, level):
+    (tmp_path / "fine.py").touch()
+    outcome = cli(tmp_path, "run", "--level", level, "--rescue", "saved", "fine.py")
+    assert (outcome.status, "saves nothing" in outcome.stderr) == (0, level == "full")
+
+
 @pytest.mark.parametrize(("env", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
 def test_colour_on_a_terminal_only(tmp_path, env, coloured):
     (tmp_path / "program.py").touch()

@@ -14,7 +14,10 @@ from torchsan.cli.run import run
 )
 @click.version_option(package_name="torchsan")
 def torchsan() -> None:
-    """A sanitizer for PyTorch programs. Start with: torchsan run train.py"""
+    """Find faults in PyTorch programs: the line, the value, the cause and the fix.
+
+    Start with: torchsan run train.py
+    """
 
 
 def main() -> None:

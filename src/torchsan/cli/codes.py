@@ -10,7 +10,7 @@ from torchsan.findings import catalogue
 @click.command()
 @click.argument("code", required=False)
 def codes(code: str | None) -> None:
-    """List the finding codes, or show one in full."""
+    """List the kinds of finding, or explain CODE with an example."""
     if code is None:
         click.echo(_listing())
         return
@@ -27,7 +27,9 @@ def _listing() -> str:
     for family in dict.fromkeys(entry.family for entry in entries):
         lines.append(family)
         lines += [f"  {e.name:{width}}  {e.summary}" for e in entries if e.family == family]
-    return "\n".join([*lines, "", "`torchsan codes CODE` shows one in full."])
+    return "\n".join(
+        [*lines, "", "`torchsan codes CODE` explains one, with an example and its fix."]
+    )
 
 
 def page(entry: catalogue.Code) -> str:
@@ -35,6 +37,9 @@ def page(entry: catalogue.Code) -> str:
 
     def prose(text: str) -> str:
         return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
+
+    def sentence(text: str) -> str:
+        return text.strip()[:1].upper() + text.strip()[1:]
 
     def program(text: str) -> str:
         return textwrap.indent(text.strip("\n"), "    ")
@@ -50,9 +55,9 @@ def page(entry: catalogue.Code) -> str:
         prose(entry.meaning),
         f"`{command}` reports it for:",
         program(entry.faulty),
-        prose(f"The fix: {entry.fix}"),
+        prose(f"The fix: {sentence(entry.fix)}"),
         program(entry.fixed),
-        prose(f"When it is intended: {entry.intended}"),
+        prose(f"When it is intended: {sentence(entry.intended)}"),
         "" if entry.log else prose(silence),
     ]
     return "\n\n".join(part for part in parts if part)

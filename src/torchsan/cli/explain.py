@@ -22,7 +22,10 @@ class Refusal(click.ClickException):
     help="Also write the answer as .json, .md, .html or .sarif. May be repeated.",
 )
 def explain(file: BinaryIO, reports: tuple[Path, ...]) -> None:
-    """Explain a crash log, or show a saved report. FILE may be - for standard input."""
+    """Explain a crash log, or show a saved JSON report.
+
+    FILE may be - for standard input. This command does not need PyTorch.
+    """
     from torchsan import logs
     from torchsan.render import formats, terminal
     from torchsan.render.verdict import verdict

@@ -16,7 +16,8 @@ flag: dict[str, Any] = {"is_flag": True, "default": None}
 @click.option(
     "--level",
     type=click.Choice(LEVELS),
-    help="`full` (default) sees every op; `watch` is for leaving on.",
+    help="`full` (default) checks every op. `watch` is cheaper, for long runs: it reruns a step "
+    "that goes bad.",
 )
 @click.option(
     "--report",
@@ -24,36 +25,48 @@ flag: dict[str, Any] = {"is_flag": True, "default": None}
     metavar="FILE",
     help="Write a .json, .html, .md or .sarif report. May be repeated.",
 )
-@click.option("--fix", **flag, help="Repair what has one right answer, and list each repair.")
 @click.option(
-    "--repro", metavar="DIR", help="Write a standalone, shrunk reproducer of the first error."
+    "--fix",
+    **flag,
+    help="Work around missing kernels and 16-bit rounding faults as the program runs, and list "
+    "each repair. Your files are not changed.",
+)
+@click.option("--repro", metavar="DIR", help="Write a small script that shows the first error.")
+@click.option(
+    "--target",
+    type=click.Choice(TARGETS),
+    help="Also warn of ops that would fail on that device. Needs no GPU.",
 )
 @click.option(
-    "--target", type=click.Choice(TARGETS), help="Also warn of ops that have no kernel there."
-)
-@click.option(
-    "--shadow", **flag, help="Recompute low-precision ops wider, and report the first that strays."
+    "--shadow",
+    **flag,
+    help="Run each op again in a wider dtype, and report the first whose result is far off.",
 )
 @click.option(
     "--keep-going", **flag, help="Report each error and let the program go on, wherever it can."
 )
 @click.option(
-    "--full-from", type=int, metavar="STEP", help="With `watch`: see every op from that step on."
+    "--full-from",
+    type=int,
+    metavar="STEP",
+    help="With `watch`: check every op from that optimizer step on.",
 )
 @click.option(
     "--rescue",
     metavar="DIR",
-    help="With `watch`: at a fault, save the batch and the last good state.",
+    help="With `watch`: at an error, save the batch and the last good model and optimizer.",
 )
 @click.option(
     "--ignore",
     multiple=True,
     metavar="CODE|FAMILY",
-    help="Drop a code, or a whole family. May be repeated.",
+    help="Do not report this code or family (see `torchsan codes`). May be repeated.",
 )
-@click.option("--strict", **flag, help="Let a warning end the run with status 66 too.")
+@click.option("--strict", **flag, help="Exit with status 66 after a warning too.")
 @click.option(
-    "--probe", **flag, help="Test whether samples depend on each other, or tokens on later ones."
+    "--probe",
+    **flag,
+    help="Also test whether the model mixes the samples of a batch, or sees future tokens.",
 )
 @click.option(
     "--pdb", **flag, help="Open the debugger at the error, or where its NaN was produced."
@@ -65,7 +78,7 @@ def run(program: str, args: tuple[str, ...], is_module: bool, **flags: Any) -> N
     """Run PROGRAM with its ARGS, and check it.
 
     PROGRAM is a Python script, or a command such as torchrun. Options go before it. The exit status
-    is 66 after an error finding, 2 for wrong usage, and otherwise the program's own.
+    is 66 if an error was found, 2 for wrong usage, and otherwise the program's own.
     """
     from torchsan.cli import program as programs
 
@@ -85,4 +98,6 @@ def _settings(flags: dict[str, Any]) -> Settings:
     settings = stored.updated({name: value for name, value in flags.items() if value != ()})
     if flags["full_from"] is not None and settings.level != "watch":
         raise ValueError("--full-from needs --level watch: level full sees every op from the start")
+    if flags["rescue"] is not None and settings.level != "watch":
+        click.echo("torchsan: --rescue saves nothing without --level watch", err=True)
     return with_checked_paths(settings)

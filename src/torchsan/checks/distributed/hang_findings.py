@@ -75,7 +75,7 @@ def finding(hang: Hang, states: States, waited: float = 0) -> Finding:
         remarks.append(Remark(ranks_named(rest), f"at {places}"))
     if agreed:
         last = agreed[-1]
-        text = f"number {last.number:,}, {_described(last)}"
+        text = f"collective {last.number:,}, {_described(last)}"
         remarks.append(Remark("last agreed", *_at(text, records.places_of(last.frames))))
     collective = blamed.collective or hang.collective
     verb = "got" if collective.op == NEW_GROUP else _waits(blamed)  # It may have passed that.

@@ -132,7 +132,8 @@ class Weights(Rule):
         offence = Offence.of(self.subject, unusable, None)
         return Fault(
             code="invalid-sampling-weights",
-            message=f"{number(offence.value)} is no sampling weight (valid: finite, and 0 or more)",
+            message=f"{number(offence.value)} cannot be a sampling weight "
+            "(valid: finite, and 0 or more)",
             hint=_weight_hint(offence.value),
             label=offence.label("weights", "invalid"),
             details=offence.details,

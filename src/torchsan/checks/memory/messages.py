@@ -37,7 +37,7 @@ def leak(
         code,
         f"memory grows by {growth.rate}: {holder.words} keeps {what}",
         hint,
-        label=f"this makes what is kept; {size(growth.size)} so far" if maker else "",
+        label=f"the kept tensors are made here; {size(growth.size)} so far" if maker else "",
         details={"holder": holder.name, "bytes": growth.size, "bytes_per_step": growth.per_step},
         severity="warning",
         remarks=tuple(remarks),

@@ -69,13 +69,13 @@ def vanishing_eps(eps: float, dtype: torch.dtype, *, in_optimizer: bool) -> Faul
         limit = edge * (1 - torch.finfo(dtype).eps / 2)
         message = (
             f"the bound {eps:.12g} rounds to {edge} in {name}, whose nearest value is "
-            f"{number(limit)}, so it keeps nothing away from {edge}"
+            f"{number(limit)}, so values can still reach {edge}"
         )
     else:
         limit = dtypes.smallest(dtype)
         message = (
             f"the eps {number(eps)} rounds to 0 in {name}, whose smallest value above 0 is "
-            f"{number(limit)}, so it keeps nothing away from 0"
+            f"{number(limit)}, so values can still reach 0"
         )
     if in_optimizer:
         hint = (

@@ -44,7 +44,7 @@ def dtype_fault(failure: Failure, models: list[Module]) -> tuple[Fault, Step] | 
     remarks = words.made_at("origin", f"{names[0]} came from {_maker(made)}", made)
     if other is not None:
         theirs = tracing.first_with(other, dtype_of)
-        remarks += words.made_at("against", f"{names[1]} came from {_maker(theirs)}", theirs)
+        remarks += words.made_at("other side", f"{names[1]} came from {_maker(theirs)}", theirs)
     fault = Fault(
         "dtype-mismatch",
         _message(failure, odd, other, *names),
@@ -149,7 +149,7 @@ def device_fault(failure: Failure, history: History) -> tuple[Fault, Step] | Non
         details={"device": str(odd.device), "other_device": str(wanted), "shape": list(odd.shape)},
         remarks=(
             *words.made_at("origin", f"one was {verb} {odd.device}", made),
-            *words.made_at("against", f"the other came to {wanted}", theirs),
+            *words.made_at("other side", f"the other came to {wanted}", theirs),
         ),
     )
     return fault, made

@@ -40,7 +40,7 @@ def fault(
     remarks = _decided("origin", blamed)
     rest = theirs if blamed in ours else ours
     if mismatch.other is not None:
-        remarks += _decided("against", next((each for each in rest if each != blamed), None))
+        remarks += _decided("other side", next((each for each in rest if each != blamed), None))
     if tensor is not None:
         is_theirs = blamed in theirs and mismatch.other and not (blamed and blamed.is_weight)
         remarks += words.sizes(mismatch.other.step if is_theirs and mismatch.other else tensor)

@@ -202,7 +202,7 @@ class Outsiders:
             )
         else:
             hint = (
-                "make the optimizer after the model's last change and from all that should learn, "
+                "make the optimizer after the model's last change, from all weights that should learn, "
                 "or call `add_param_group`; if they are meant to stay, call `requires_grad_(False)`"
             )
         paths = run.names()
