@@ -45,6 +45,8 @@ CASTS = frozenset(("_to_copy", "copy"))
 REPLACERS = frozenset(("where", "masked_fill", "index_put", "index_fill"))
 """The movers that put other values in place of some."""
 
+LAYERS = frozenset(("addmm", "mm", "convolution", "embedding", "mkldnn_rnn_layer", "_cudnn_rnn"))
+"""They apply a layer's weights, so every forward pass has one."""
 ARRIVALS = frozenset(("lift_fresh", "set"))
 """Where numbers from Python, NumPy or a file first show."""
 
@@ -139,6 +141,11 @@ class OpInfo:
     def is_builtin(self) -> bool:
         """False for a custom op, which may have any effect."""
         return self.op.namespace == "aten"
+
+    @property
+    def takes_only_sizes(self) -> bool:
+        """It reads no values of its first argument, as `zeros_like` and `new_full` do."""
+        return self.name.endswith("_like") or self.name.startswith("new_")
 
     def written_tensors(self, bound: dict[str, Any]) -> list[Tensor]:
         names = (n for n in self.written if n not in STATISTICS or bound.get("training", True))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan._compat.dispatch import PLAIN_CLASSES
+from torchsan._compat.dispatch import PLAIN_CLASSES, stored_values
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -43,6 +43,12 @@ def is_plain(value: Any) -> bool:
         and not (value.is_nested or value.is_meta)  # A view of a meta tensor has an address.
         and value.data_ptr() != 0  # Autograd's zero tensors have no memory.
     )
+
+
+def readable_values(tensor: Tensor) -> Tensor | None:
+    """As `stored_values`, but None too while FSDP has freed a parameter's memory between uses."""
+    values = stored_values(tensor)
+    return values if values is not None and values.untyped_storage().nbytes() else None
 
 
 def unexpanded(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from torchsan import settings as settings_module
 from torchsan.core import places
-from torchsan.core.ignoring import EVERY_CODE, ignored_codes
+from torchsan.core.ignoring import EVERY_CODE, ignoring
 from torchsan.core.session import Session
 from torchsan.findings import Finding, Report
 from torchsan.process.features import equip
@@ -116,8 +116,5 @@ class guard:
 def ignore(*codes: str) -> Iterator[None]:
     """Drop the findings of these codes or families, or all, whose culprit runs in the block."""
     names = settings_module.known_codes(*codes) if codes else (EVERY_CODE,)
-    token = ignored_codes.set(ignored_codes.get().union(names))
-    try:
+    with ignoring(*names):
         yield
-    finally:
-        ignored_codes.reset(token)

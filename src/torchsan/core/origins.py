@@ -30,6 +30,11 @@ class Origin(NamedTuple):
     unread: tuple[Slot, ...] = ()
     """On an accelerator: more parts of that range, which come with the next read of the log."""
 
+    @property
+    def name(self) -> str:
+        """`add` for `aten.add_.Tensor`; empty if the op is not known."""
+        return self.op and self.op.split(".")[1].removesuffix("_")
+
 
 Makers = tuple[Origin, ...]
 """The origins of a storage's values, oldest first."""
@@ -48,6 +53,10 @@ class Origins:
     def of(self, tensor: Tensor, value: float | None = None) -> Origin | None:
         """Where `value` in `tensor` was made, if that is certain."""
         return choose(self.makers(tensor), value)
+
+    def site_of(self, tensor: Tensor, value: float | None = None) -> Site | None:
+        origin = self.of(tensor, value)
+        return origin and origin.site
 
     def made(self, values: Tensor, site: Site, info: OpInfo) -> None:
         makers = site.origins.get(info.label)

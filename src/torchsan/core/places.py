@@ -56,6 +56,11 @@ def is_in(package: str, file: str) -> bool:
     return file.startswith(tuple(folder + os.sep for folder in folders))
 
 
+def is_functional(file: str) -> bool:
+    """Whether it holds functions of torch's, as `torch.nn.functional` does."""
+    return os.path.basename(file) == "functional.py" and is_in("torch", file)
+
+
 def _position(code: CodeType, offset: int) -> tuple[int, int, int | None, int | None]:
     first, last, start, end = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
     first = first or code.co_firstlineno

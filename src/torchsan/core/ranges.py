@@ -36,6 +36,16 @@ def range_of(values: Tensor) -> tuple[float, float]:
     return dispatch.item(low), dispatch.item(high)
 
 
+def first_position(bad: Tensor) -> tuple[int, ...]:
+    """Of the first true element, in row-major order. On an accelerator this syncs."""
+    flat = int(bad.flatten().to(torch.uint8).argmax())
+    position = []
+    for size in reversed(bad.shape):
+        flat, index = divmod(flat, size)
+        position.append(index)
+    return tuple(reversed(position))
+
+
 class Buffer:
     """Ranges on one device. Writing one takes one launch and no allocation."""
 

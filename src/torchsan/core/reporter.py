@@ -11,7 +11,7 @@ import torch
 
 from torchsan.core.batches import Batches, Rows, rows_of
 from torchsan.core.fault import Context, Fault
-from torchsan.core.ignoring import EVERY_CODE, ignored_codes
+from torchsan.core.ignoring import covers, ignored_codes
 from torchsan.core.origins import Origin
 from torchsan.core.session import Session
 from torchsan.core.sites import Site, Sites
@@ -39,6 +39,14 @@ class Draft:
     def draft(self) -> Draft:
         return self
 
+    def with_origin(self, words: str, site: Site | None) -> Draft:
+        """With the finding's other line, if that is known, and the words that lead up to it."""
+        if site is None:
+            return self
+        remarks = (Remark("origin", words, site.location), *self.fault.remarks)
+        fault = dataclasses.replace(self.fault, remarks=remarks)
+        return dataclasses.replace(self, fault=fault, origin=Origin(site, ""))
+
 
 class Pending(Protocol):
     def draft(self) -> Draft | None:
@@ -61,8 +69,7 @@ class Reporter:
         self._dismissed: set[Hashable] = set()
 
     def ignores(self, code: str, site: Site) -> bool:
-        now = ignored_codes.get()
-        return code in self.ignored or site.silences(code) or bool({code, EVERY_CODE} & now)
+        return code in self.ignored or site.silences(code) or covers(ignored_codes.get(), code)
 
     def report(
         self,

@@ -18,7 +18,8 @@ from torch.nn import Module
 from torchsan._compat import autograd
 from torchsan._compat.modules import plain_path
 from torchsan.core import places
-from torchsan.core.ignoring import EVERY_CODE, ignored_codes
+from torchsan.core.frames import of_traceback
+from torchsan.core.ignoring import covers, ignored_codes
 from torchsan.core.nodes import NodeSites
 from torchsan.findings import Place
 
@@ -52,11 +53,7 @@ class Site:
 
     @classmethod
     def of_traceback(cls, traceback: TracebackType | None) -> Site:
-        frames = []
-        while traceback is not None:
-            frames.append((traceback.tb_frame, traceback.tb_lasti))
-            traceback = traceback.tb_next
-        return cls(reversed(frames))
+        return cls(reversed(of_traceback(traceback)))
 
     @cached_property
     def _shown(self) -> list[tuple[CodeType, int]]:
@@ -88,6 +85,11 @@ class Site:
         code, offset = self._blamed or (None, 0)
         return code is not None and code.co_code[offset] == dis.opmap["RAISE_VARARGS"]
 
+    @property
+    def is_programs_raise(self) -> bool:
+        """Of a traceback: the program's own code raised it, in whatever words."""
+        return self.is_raise and not self.stack[-1].library
+
     @cached_property
     def is_in_package(self) -> bool:
         """Whether a library other than torch and NumPy made the call, and not the user."""
@@ -101,7 +103,7 @@ class Site:
         return self._ignored | (places.silenced_at(*self._blamed) if self._blamed else frozenset())
 
     def silences(self, code: str) -> bool:
-        return code in self.silenced or EVERY_CODE in self.silenced
+        return covers(self.silenced, code)
 
     @property
     def modules(self) -> list[Module]:

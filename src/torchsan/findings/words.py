@@ -1,9 +1,17 @@
 """Numbers and names as messages spell them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MOST_RUNS = 3
+_CASTS = {
+    "float16": "half",
+    "bfloat16": "bfloat16",
+    "float32": "float",
+    "float64": "double",
+    "int64": "long",
+    "bool": "bool",
+}
 
 
 def number(value: float | complex) -> str:
@@ -14,8 +22,27 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def first_few(names: Sequence[str], most: int = 4) -> str:
+    """`a, b and 7 more`"""
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def offenders(count: int, total: int, things: str, state: str, first: Sequence[int]) -> str:
+    """`3 of 64 labels are out of range, the first at [5]`; nothing for a single value."""
+    if total == 1:
+        return ""
+    verb, at = ("is", "at") if count == 1 else ("are", "the first at")
+    return f"{count:,} of {total:,} {things} {verb} {state}, {at} {list(first)}"
+
+
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def cast_call(dtype: object) -> str:
+    """The method call that converts a tensor: `float()` or `to(torch.int8)`."""
+    method = _CASTS.get(dtype_name(dtype))
+    return f"{method}()" if method else f"to({dtype})"
 
 
 def size(count: float) -> str:

@@ -58,3 +58,10 @@ def test_the_origin_is_the_layer_with_one_output(findings):
     (finding,) = findings(DATA + FAULTY[0])
     assert finding.origin.source == "head = nn.Linear(3, 1)"
     assert (finding.details["shape"], finding.details["other_shape"]) == ([8, 1], [8])
+
+
+def test_a_function_of_the_programs_is_no_loss_of_torchs_for_its_name(findings, tmp_path):
+    file = tmp_path / "functional.py"
+    file.write_text("def ranking_loss(a, b):\n    return (a[:, None] - b).relu().mean()\n")
+    source = f"import runpy\nrunpy.run_path({str(file)!r})['ranking_loss'](rand(8), rand(8))"
+    assert findings(source) == []

@@ -363,6 +363,22 @@ def test_watch_runs_the_model_again_for_a_size_that_it_decided(findings, line):
     assert (mark(finding.location), mark(finding.origin)) == ("culprit", "origin")
 
 
+@pytest.mark.parametrize(
+    ("made", "call", "hint"),
+    [
+        ("randint(2, (3, 3))", "F.scaled_dot_product_attention(q, q, q, {})", "`.bool()`"),
+        ("rand(1, 3, 4).double()", "F.scaled_dot_product_attention(q, {}, q)", "`.float()`"),
+        ("rand(1, 4)", "torch.outer(vector, {})", "`.squeeze(0)`"),
+    ],
+)
+@pytest.mark.parametrize("name", ["a", "mask", "indices", "weight"])
+def test_the_name_of_a_variable_decides_nothing(findings, name, made, call, hint):
+    source = f"q, vector = rand(1, 3, 4), rand(3)\n{name} = {made}  # origin\n{call.format(name)}"
+    (finding,) = findings(source)
+    assert mark(finding.origin) == "origin"
+    assert finding.hint.endswith(hint) and "weight" not in finding.hint
+
+
 def test_the_last_shapes_are_shown_in_order(findings):
     (finding,) = findings(SIZES["flatten"][0])
     (shapes,) = (each.text for each in finding.remarks if each.title == "shapes")

@@ -21,9 +21,8 @@ from torchsan.core.sites import Site
 
 
 def _computes(info: OpInfo) -> bool:
-    takes_only_sizes = info.name.endswith("_like") or info.name.startswith("new_")
     is_own_rule = info.is_arrival or info.name == "_local_scalar_dense"
-    return not (info.is_idle or info.is_foreach or takes_only_sizes or is_own_rule)
+    return not (info.is_idle or info.is_foreach or info.takes_only_sizes or is_own_rule)
 
 
 def _are_sizes(items: list[Any]) -> bool:

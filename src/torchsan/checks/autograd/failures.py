@@ -1,7 +1,6 @@
 """Turns autograd's exceptions into findings."""
 
 import dataclasses
-import traceback
 
 from torch import Tensor
 
@@ -11,10 +10,9 @@ from torchsan.checks.autograd.cuts import Cuts
 from torchsan.checks.autograd.overwrites import Overwrites
 from torchsan.checks.autograd.passes import Passes
 from torchsan.checks.autograd.verdict import Verdict
-from torchsan.core import events
+from torchsan.core import events, frames
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
-from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Remark
@@ -75,17 +73,15 @@ class Failures:
         entries = (entry for entry in known().values() if entry.code == REFUSED)
         entry = next((e for e in entries if read_error(e.name, str(error)) is not None), None)
         site = Site.of_traceback(error.__traceback__)
-        # The program may raise an error of its own with the same words.
-        if entry is None or not site.stack or (not site.stack[-1].library and site.is_raise):
+        if entry is None or not site.stack or site.is_programs_raise:
             return None
         fault = Fault(REFUSED, entry.messages[-1], entry.advice)
         if entry.name not in _ABOUT_NON_LEAF:
             return Draft(fault, site)
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        frame, _ = frames.of_error(error)[-1]
         tensor = frame.f_locals.get(_ABOUT_NON_LEAF[entry.name])
         node = autograd.node_behind(tensor) if isinstance(tensor, Tensor) else None
         if node is None or (maker := self._passes.maker_of(node)) is None:
             return Draft(fault, site)
-        remarks = (Remark("origin", "PyTorch refuses it at", site.location),)
-        fault = dataclasses.replace(fault, label="this makes the tensor", remarks=remarks)
-        return Draft(fault, maker.site, origin=Origin(site, ""))
+        fault = dataclasses.replace(fault, label="this makes the tensor")
+        return Draft(fault, maker.site).with_origin("PyTorch refuses it at", site)

@@ -9,7 +9,6 @@ from torchsan._compat.autograd import sequence_number
 from torchsan.checks.autograd.passes import Maker, Pass, Passes
 from torchsan.checks.autograd.verdict import Verdict, failed_at
 from torchsan.core.fault import Fault
-from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.findings import Remark
 from torchsan.logs.wordings import read_error
@@ -87,7 +86,7 @@ def _carried(passes: Passes, edge: Edge, first: Pass | None, this: Pass, recurs:
             maker = None  # The model keeps it, and the line that uses it says more than its call.
     state = "if it is a state or a running total, cut it off after each step: `h = h.detach()`"
     once = "if it is computed once from weights that train, move that into the loop"
-    remarks = [Remark("origin", "its graph was freed by", first.site.location)] if first else []
+    remarks = []
     if maker and user and user.site.line != maker.site.line:
         remarks.append(Remark("used again", "at", user.site.location))
     if first is None or first.site.line != this.site.line:
@@ -101,15 +100,12 @@ def _carried(passes: Passes, edge: Edge, first: Pass | None, this: Pass, recurs:
         label="this makes the tensor" if maker else "this uses the tensor" if user else "",
         remarks=tuple(remarks),
     )
-    origin = Origin(first.site, "") if first else None
-    draft = Draft(fault, blamed.site if blamed else this.site, phase="forward", origin=origin)
+    draft = Draft(fault, blamed.site if blamed else this.site, phase="forward")
+    draft = draft.with_origin("its graph was freed by", first and first.site)
     return Verdict(draft, bool(maker and maker.is_exact))
 
 
 def _shared(maker: Maker | None, first: Pass, this: Pass) -> Verdict:
-    remarks = [failed_at(this.site)]
-    if maker is not None:
-        remarks.insert(0, Remark("origin", "both go through the tensor from", maker.site.location))
     hint = "add the losses and call `backward` once, or pass `retain_graph=True` here"
     if first.step != this.step:
         hint = (
@@ -120,7 +116,7 @@ def _shared(maker: Maker | None, first: Pass, this: Pass) -> Verdict:
         "graph-freed",
         "this backward pass frees a graph that a later one goes through too",
         hint,
-        remarks=tuple(remarks),
+        remarks=(failed_at(this.site),),
     )
-    origin = Origin(maker.site, "") if maker else None
-    return Verdict(Draft(fault, first.site, phase="backward", origin=origin), True)
+    draft = Draft(fault, first.site, phase="backward")
+    return Verdict(draft.with_origin("both go through the tensor from", maker and maker.site), True)

@@ -1,8 +1,11 @@
 """The ways in which a value is cut from its autograd graph."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from torchsan.core.fault import Fault
+from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 
 MOST_CUTS = 4
@@ -86,6 +89,11 @@ class Cut(NamedTuple):
     @property
     def hint(self) -> str:
         return KINDS[self.kind].hint.format(op=self.op)
+
+    def blamed_for(self, fault: Fault, step: int | None = None) -> Draft:
+        fault = dataclasses.replace(fault, details={"cut": self.kind, **fault.details})
+        draft = Draft(fault, self.site, phase="forward", step=step)
+        return draft.with_origin("the tensor was made at", self.source)
 
 
 Marks = tuple[Cut, ...]

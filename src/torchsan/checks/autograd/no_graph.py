@@ -6,7 +6,6 @@ from torchsan.checks.autograd.cuts import Cuts
 from torchsan.checks.autograd.kinds import KINDS
 from torchsan.checks.autograd.verdict import Verdict, failed_at
 from torchsan.core.fault import Fault
-from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Remark
@@ -29,8 +28,6 @@ def explain(cuts: Cuts, roots: list[Tensor], here: Site) -> Verdict | None:
         return Verdict(Draft(fault, here, phase="backward"), False)
     cut, *others = found
     remarks = [failed_at(here)]
-    if cut.source is not None:
-        remarks.insert(0, Remark("origin", "the tensor was made at", cut.source.location))
     lines = {other.site.line: other for other in others if other.site.line != cut.site.line}
     remarks += [
         Remark("also cut", f"by {each.words} at", each.site.location) for each in lines.values()
@@ -39,8 +36,6 @@ def explain(cuts: Cuts, roots: list[Tensor], here: Site) -> Verdict | None:
         CODE,
         f"{cut.words} cuts the loss from the autograd graph, so `backward` has nothing to go through",
         cut.hint,
-        details={"cut": cut.kind},
         remarks=tuple(remarks),
     )
-    origin = Origin(cut.source, "") if cut.source else None
-    return Verdict(Draft(fault, cut.site, phase="forward", origin=origin), cut.kind != "call")
+    return Verdict(cut.blamed_for(fault), cut.kind != "call")

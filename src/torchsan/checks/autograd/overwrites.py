@@ -14,14 +14,12 @@ from torchsan._compat import autograd, dispatch, graphs
 from torchsan._compat.ops import OpInfo, op_info
 from torchsan.checks.autograd.passes import Passes
 from torchsan.checks.autograd.verdict import Verdict, failed_at
-from torchsan.core import events, optimizers
+from torchsan.core import events, optimizers, places
 from torchsan.core.fault import Context, Fault
 from torchsan.core.monitor import Monitor
-from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
-from torchsan.findings import Remark
 
 CODE = "saved-tensor-overwritten"
 KEPT_WRITES = 64
@@ -88,9 +86,6 @@ class Overwrites:
         here = self._passes.latest[-1].site
         maker = self._passes.maker_of(node) if node else None
         remarks = [failed_at(here)]
-        if maker is not None:
-            saver = f"`{graphs.op_of(node)}` saved it" + " inside the call" * (not maker.is_exact)
-            remarks.insert(0, Remark("origin", f"{saver} at", maker.site.location))
         thing = f"a tensor of shape {shape}"
         if saved is not None:
             role = "result" if saved.name.startswith(("result", "output")) else "input"
@@ -103,7 +98,7 @@ class Overwrites:
             name = dispatch.schema(write.info.op).name.partition("::")[2]
             writer = "an assignment" if write.info.name in _ASSIGNMENTS[:3] else f"`{name}`"
             site, message = write.site, f"{writer} overwrote {thing}, which the backward pass needs"
-            hint: Any = lambda context: _hint(write.info, context)  # noqa: E731
+            hint: Any = functools.partial(_hint, write.info)
         elif update is not None:
             site, hint = update, self._hint_for_update(node)
             message = (
@@ -126,8 +121,10 @@ class Overwrites:
             site,
             op=write and write.info.op,
             phase="forward" if write else "optimizer" if update else "backward",
-            origin=Origin(maker.site, "") if maker else None,
         )
+        if maker is not None:
+            saver = f"`{graphs.op_of(node)}` saved it" + " inside the call" * (not maker.is_exact)
+            draft = draft.with_origin(f"{saver} at", maker.site)
         return Verdict(draft, bool(write or update))
 
     def _write(self, saved: graphs.Saved | None, then: int, now: int) -> Write | None:
@@ -184,7 +181,7 @@ def _refused(
 def _hint(info: OpInfo, context: Context) -> str:
     if getattr(context.module, "inplace", False) is True:
         return f"build this `{type(context.module).__name__}` with `inplace=False`"
-    if any(place.file.endswith("functional.py") and place.library for place in context.stack):
+    if any(places.is_functional(place.file) for place in context.stack):
         return "leave out `inplace=True`"
     if sign := _OPERATORS.get(info.name):
         return (

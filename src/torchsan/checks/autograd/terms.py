@@ -13,7 +13,6 @@ from torchsan.checks.autograd.kinds import Cut
 from torchsan.checks.autograd.round_trips import Read
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
-from torchsan.core.origins import Origin
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
 from torchsan.findings import Remark
@@ -102,20 +101,15 @@ class Terms:
         if cut.site.line in self.reported:
             return
         self.reported.add(cut.site.line)
-        remarks = [Remark("added", "to the loss at", term.site.location)]
-        if cut.source is not None:
-            remarks.insert(0, Remark("origin", "the tensor was made at", cut.source.location))
         fault = Fault(
             "loss-term-without-effect",
             f"{cut.words} cuts a term of the loss from the autograd graph, so the term changes the "
             "loss's value and no gradient",
             cut.hint,
-            details={"cut": cut.kind},
             severity="warning",
-            remarks=tuple(remarks),
+            remarks=(Remark("added", "to the loss at", term.site.location),),
         )
-        origin = Origin(cut.source, "") if cut.source else None
-        self._monitor.reporter.report(fault, cut.site, phase="forward", origin=origin)
+        self._monitor.reporter.send(cut.blamed_for(fault))
 
     def forget(self) -> None:
         self._terms.clear()

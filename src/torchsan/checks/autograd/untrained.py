@@ -1,24 +1,21 @@
 """Weights of an optimizer that feed the loss, and that a cut leaves without a gradient."""
 
-import dataclasses
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
-from torchsan._compat.modules import plain_path
+from torchsan._compat.tensors import readable_values
 from torchsan.checks.autograd.kinds import KINDS, Cut
 from torchsan.checks.autograd.reach import Reach
 from torchsan.core import optimizers
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
-from torchsan.core.origins import Origin
+from torchsan.core.names import parameter_names
 from torchsan.core.reporter import Draft
 from torchsan.findings import Remark
-from torchsan.findings.words import counted
+from torchsan.findings.words import counted, first_few
 
-MOST_NAMES = 4
 _MAY_BE_MEANT = Remark(
     "note",
     "`no_grad` around whole layers is also a way to freeze them, so this may be what you mean",
@@ -38,27 +35,21 @@ class Suspect:
         names, cut = list(self.names.values()), self.cut
         if not names:
             return None
-        more = f" and {len(names) - MOST_NAMES} more" * (len(names) > MOST_NAMES)
-        remarks = [Remark("weights", ", ".join(names[:MOST_NAMES]) + more)]
-        if cut.source is not None:
-            remarks.insert(0, Remark("origin", "the tensor was made at", cut.source.location))
+        remarks = [Remark("weights", first_few(names))]
         fault = Fault(
             "weights-cut-off",
             f"{cut.words} cuts {counted(len(names), 'weight tensor')} of the optimizer off from "
             "the loss, and no gradient ever reached them",
             f"{cut.hint}. If they should stay as they are, call `requires_grad_(False)` on them",
-            details={"cut": cut.kind, "count": len(names), "weights": names},
-            severity="warning",
-            remarks=tuple(remarks),
+            details={"count": len(names), "weights": names},
+            severity="warning" if self.is_meant_to_train else "note",
+            remarks=(*remarks, *[_MAY_BE_MEANT] * (not self.is_meant_to_train)),
         )
-        if not self.is_meant_to_train:
-            fault = dataclasses.replace(fault, severity="note", remarks=(*remarks, _MAY_BE_MEANT))
-        origin = Origin(cut.source, "") if cut.source else None
-        return Draft(fault, cut.site, phase="forward", step=self.step, origin=origin)
+        return cut.blamed_for(fault, self.step)
 
 
 def _sum(weight: Tensor) -> float:
-    values = dispatch.stored_values(weight)
+    values = readable_values(weight)
     return 0.0 if values is None else float(values.abs().sum())
 
 
@@ -118,17 +109,15 @@ class Untrained:
 
     def _names(self, weights: list[Tensor]) -> dict[int, str]:
         """Those of a layer in eval mode are left out: it is frozen on purpose."""
-        names = {id(weight): f"a tensor of shape {list(weight.shape)}" for weight in weights}
-        for model in self._monitor.sites.models():
-            for path, layer in model.named_modules():
-                for name, weight in layer.named_parameters(
-                    path or type(model).__name__, recurse=False
-                ):
-                    if id(weight) in names and not layer.training:
-                        del names[id(weight)]
-                    elif id(weight) in names:
-                        names[id(weight)] = plain_path(name)
-        return names
+        models = self._monitor.sites.models()
+        layers = (layer for model in models for layer in model.modules() if not layer.training)
+        frozen = {id(weight) for layer in layers for weight in layer.parameters(recurse=False)}
+        names = parameter_names(models)
+        return {
+            id(weight): names.get(id(weight)) or f"a tensor of shape {list(weight.shape)}"
+            for weight in weights
+            if id(weight) not in frozen
+        }
 
     def acquit(self, optimizer: Optimizer, compares_values: bool) -> None:
         """A weight gets a gradient after all, or is moved in another way, as by a moving average."""

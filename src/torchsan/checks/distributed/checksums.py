@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
-from torchsan._compat.tensors import tensors_in
+from torchsan._compat.tensors import readable_values, tensors_in
 
 MOST_TENSORS = 8
 MOST_VALUES = 4096
@@ -44,8 +44,8 @@ class Checksums:
 
 
 def _readable(tensor: Tensor | None) -> Tensor | None:
-    values = None if tensor is None or tensor.is_sparse else dispatch.stored_values(tensor)
-    if values is None or not values.numel() or not values.untyped_storage().nbytes():
+    values = None if tensor is None or tensor.is_sparse else readable_values(tensor)
+    if values is None or not values.numel():
         return None
     return values.detach()
 

@@ -16,7 +16,7 @@ from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.evidence import NAN, Evidence
 from torchsan.checks.nonfinite.traces import Hop, Source, Trace, foremost
 from torchsan.core.fault import Fault
-from torchsan.core.ignoring import EVERY_CODE, ignored_codes
+from torchsan.core.ignoring import EVERY_CODE, ignoring
 from torchsan.core.monitor import Monitor
 from torchsan.core.oplog import Slot
 from torchsan.core.origins import UNKNOWN
@@ -149,7 +149,5 @@ def was_received(trace: Trace) -> bool:
 @functools.cache
 def _elsewhere() -> Site:
     """The site of a source on another rank. Every code is silenced there: that rank reports it."""
-    token = ignored_codes.set(frozenset([EVERY_CODE]))
-    site = Site(())
-    ignored_codes.reset(token)
-    return site
+    with ignoring(EVERY_CODE):
+        return Site(())

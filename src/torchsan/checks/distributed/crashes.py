@@ -11,7 +11,6 @@ from filelock import FileLock
 from torchsan._compat import distributed
 from torchsan.checks.distributed import hang_findings, hangs, journal
 from torchsan.checks.distributed.hangs import Hang, States
-from torchsan.core.ignoring import EVERY_CODE
 from torchsan.core.monitor import Monitor
 
 Killed = Mapping[int, str | None]
@@ -48,9 +47,7 @@ def report(monitor: Monitor, states: States, killed: Killed) -> None:
         for rank, state in states.items()
     }
     hang = hangs.in_the_past(states, ["ended"]) or _death(states, killed)
-    if hang is None:
-        return
-    if {hang.code, EVERY_CODE} & {*hang.collective.silenced, *monitor.reporter.ignored}:
+    if hang is None or hang.is_ignored(monitor.reporter.ignored):
         return
     session = monitor.session
     with FileLock(session.spool.file("crash.lock")):  # Each rank that is left gets here.

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from torchsan.checks.distributed.records import PAIRED, Collective, Ending, State
+from torchsan.core.ignoring import covers
 
 States = Mapping[int, State]
 
@@ -17,6 +18,9 @@ class Hang(NamedTuple):
     """Where the ranks part."""
     ranks: Sequence[int] = ()
     """Those that have ended, or those that wait for each other in this order."""
+
+    def is_ignored(self, by_settings: Collection[str]) -> bool:
+        return covers({*self.collective.silenced, *by_settings}, self.code)
 
 
 def proven(waiter: State, states: States, endings: Collection[Ending]) -> Hang | None:

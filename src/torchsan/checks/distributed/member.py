@@ -23,7 +23,6 @@ from torchsan.checks.distributed.samples import Sampler
 from torchsan.checks.distributed.teams import WrapperCalled
 from torchsan.checks.distributed.watchdog import Watchdog
 from torchsan.core import events
-from torchsan.core.ignoring import EVERY_CODE
 from torchsan.core.monitor import Monitor
 from torchsan.core.patches import patched
 from torchsan.core.peer_failures import may_follow_from_peer
@@ -128,8 +127,7 @@ class Member:
         return {}
 
     def ignores(self, hang: Hang) -> bool:
-        silenced = {*hang.collective.silenced, *self._monitor.reporter.ignored}
-        return bool({hang.code, EVERY_CODE} & silenced)
+        return hang.is_ignored(self._monitor.reporter.ignored)
 
     def note(self, finding: Finding) -> None:
         self._session.ledger.record(finding, shown=True)

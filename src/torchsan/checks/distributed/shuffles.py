@@ -5,15 +5,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
-from torchsan._compat import dispatch
 from torchsan.core import events
 from torchsan.core.fault import Fault
-from torchsan.core.monitor import Monitor, active
+from torchsan.core.monitor import Monitor
+from torchsan.core.notices import after
 from torchsan.core.patches import patched
 from torchsan.core.sites import Site
 
@@ -40,19 +39,12 @@ def install(monitor: Monitor) -> None:
 
 
 def _patch(undo: ExitStack) -> None:
-    undo.enter_context(patched(DistributedSampler, "__iter__", _noticing))
+    undo.enter_context(patched(DistributedSampler, "__iter__", after(_began)))
 
 
-def _noticing(iterate: Callable[[Any], Iterator[int]]) -> Callable[[Any], Iterator[int]]:
-    @dispatch.uncompiled
-    def noticed(sampler: DistributedSampler[int]) -> Iterator[int]:
-        indices = iterate(sampler)
-        if (monitor := active()) and not monitor.session.is_trial:
-            with monitor.session.contained():
-                monitor.part(Shuffles).begin(sampler, indices)
-        return indices
-
-    return noticed
+def _began(monitor: Monitor, indices: Iterator[int], sampler: DistributedSampler[int]) -> None:
+    if not monitor.session.is_trial:
+        monitor.part(Shuffles).begin(sampler, indices)
 
 
 class Shuffles:

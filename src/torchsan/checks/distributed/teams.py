@@ -15,6 +15,7 @@ from torchsan._compat import dispatch, distributed
 from torchsan.checks.distributed.job import Team
 from torchsan.core import optimizers
 from torchsan.core.monitor import active
+from torchsan.core.notices import Wrap
 from torchsan.core.patches import patched, when_imported
 
 wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
@@ -39,30 +40,25 @@ class WrapperFailed(NamedTuple):
 
 def follow_wrappers(undo: ExitStack) -> None:
     def follow_fsdp() -> None:
-        undo_fsdp.enter_context(patched(distributed.fsdp1(), "__init__", _noting_sharded))
+        undo_fsdp.enter_context(patched(distributed.fsdp1(), "__init__", _adding_to(_sharded)))
 
     undo_fsdp = undo.enter_context(ExitStack())
     undo_fsdp.enter_context(when_imported("torch.distributed.fsdp", follow_fsdp))
-    undo.enter_context(patched(DistributedDataParallel, "__init__", _noting_new))
+    undo.enter_context(patched(DistributedDataParallel, "__init__", _adding_to(wrappers)))
     undo.enter_context(patched(*distributed.ddp_call(), _noting_call))
 
 
-def _noting_sharded(initialise: Callable[..., None]) -> Callable[..., None]:
-    def noticed(wrapper: Module, /, *args: Any, **kwargs: Any) -> None:
-        initialise(wrapper, *args, **kwargs)
-        _sharded.add(wrapper)
+def _adding_to(made: weakref.WeakSet[Any]) -> Wrap:
+    """For `__init__`: a program may never call the wrapper."""
 
-    return noticed
+    def wrap(initialise: Callable[..., None]) -> Callable[..., None]:
+        def noticed(wrapper: Module, /, *args: Any, **kwargs: Any) -> None:
+            initialise(wrapper, *args, **kwargs)
+            made.add(wrapper)
 
+        return noticed
 
-def _noting_new(initialise: Callable[..., None]) -> Callable[..., None]:
-    """A program may never call the wrapper."""
-
-    def noticed(wrapper: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
-        initialise(wrapper, *args, **kwargs)
-        wrappers.add(wrapper)
-
-    return noticed
+    return wrap
 
 
 def _noting_call(prepare: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,9 +14,8 @@ from torchsan.core import places
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.findings import Place, Remark
-from torchsan.findings.words import counted
+from torchsan.findings.words import counted, first_few
 
-MOST_NAMED = 4
 MOST_STORED = 100
 
 _INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)")
@@ -33,8 +32,7 @@ def explain(monitor: Monitor, event: WrapperFailed) -> None:
     if not unused:
         return
     names = [plain_path(path) for path in unused]
-    listed = ", ".join(f"`{name}`" for name in names[:MOST_NAMED])
-    listed += f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+    listed = first_few([f"`{name}`" for name in names])
     if wrapper.find_unused_parameters:
         hint = "`forward` returns a result that the loss does not use: add it to the loss, or detach it"
     else:

@@ -1,7 +1,6 @@
 """Gives the edge and the cause for what DGL refuses itself, from the frames of its error."""
 
 from collections.abc import Callable, Iterator, Mapping
-from types import FrameType
 from typing import Any, Literal
 
 from torchsan.checks.graph import features, ids
@@ -9,6 +8,7 @@ from torchsan.checks.graph.dgl_graphs import UNNAMED, Found, Relation
 from torchsan.checks.graph.dgl_hooks import built
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.graph.reporting import report
+from torchsan.core import frames
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
@@ -105,13 +105,9 @@ FRAMES: dict[tuple[str, str], Callable[[Names], Iterator[Explanation]]] = {
 def explain(monitor: Monitor, error: Exception) -> None:
     if type(error).__name__ != "DGLError":
         return
-    frames: list[tuple[FrameType, int]] = []
-    entry = error.__traceback__
-    while entry is not None:
-        frame = entry.tb_frame
-        frames.insert(0, (frame, entry.tb_lasti))
-        entry = entry.tb_next
+    entries = frames.of_traceback(error.__traceback__)
+    for depth, (frame, _) in enumerate(entries):
         if read := FRAMES.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name)):
             # The site ends here: Cython's frames below have no path that marks them as a library's.
             for explanation in read(frame.f_locals):
-                report(monitor, *explanation, Site(frames), raises=False)
+                report(monitor, *explanation, Site(entries[depth::-1]), raises=False)

@@ -18,10 +18,11 @@ from torch import Tensor
 from torchsan.checks.graph import batches, dgl_graphs, ids
 from torchsan.checks.graph.dgl_graphs import Found, Relation
 from torchsan.checks.graph.evidence import GraphEvidence
-from torchsan.checks.graph.reporting import CHECKED, after, before, report
+from torchsan.checks.graph.reporting import CHECKED, report
 from torchsan.core import places
 from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import Monitor
+from torchsan.core.notices import after, before
 from torchsan.core.patches import patched
 from torchsan.core.ranges import INTEGERS
 from torchsan.core.sites import Site

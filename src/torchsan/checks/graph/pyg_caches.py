@@ -12,10 +12,11 @@ from torch import Tensor
 
 from torchsan._compat import dispatch, hooks
 from torchsan.checks.graph import pyg_graphs
-from torchsan.checks.graph.reporting import Function, as_warning
+from torchsan.checks.graph.reporting import as_warning
 from torchsan.core.fault import Fault
-from torchsan.core.ignoring import EVERY_CODE, ignored_codes
+from torchsan.core.ignoring import EVERY_CODE, ignoring
 from torchsan.core.monitor import Monitor, active
+from torchsan.core.notices import Function
 from torchsan.core.patches import patched
 from torchsan.findings.words import counted
 
@@ -107,12 +108,9 @@ def _explained(monitor: Monitor, fault: Fault, call: Function) -> Any:
     site = monitor.sites.live()
     if monitor.reporter.ignores(fault.code, site):
         return call()
-    token = ignored_codes.set(ignored_codes.get() | {EVERY_CODE})
     try:
-        try:
+        with ignoring(EVERY_CODE):
             result = call()
-        finally:
-            ignored_codes.reset(token)
     except (IndexError, RuntimeError) as error:
         monitor.reporter.report(fault, site, plain=error)
         raise

@@ -6,7 +6,6 @@ A layer cannot get through edges that are out of range, so a healthy call needs 
 import inspect
 import re
 import sys
-import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
@@ -17,6 +16,7 @@ from torchsan._compat import autograd
 from torchsan.checks.graph import features, ids, pyg_graphs, pyg_history
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.checks.graph.pyg_graphs import Flaw, dense
+from torchsan.core import frames
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
@@ -31,13 +31,9 @@ def _is_layer(module: object) -> bool:
     return home is not None and isinstance(module, home.MessagePassing)
 
 
-def _live_frames() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-
-
-def _layer_calls(frames: Iterable[FrameType]) -> Iterator[tuple[Any, Mapping[str, Any], Any]]:
+def _layer_calls(stack: Iterable[FrameType]) -> Iterator[tuple[Any, Mapping[str, Any], Any]]:
     """Each layer, its arguments by name, and its features or sizes. The frames go outwards."""
-    for frame in frames:
+    for frame in stack:
         called = frame.f_code is autograd.module_call_code()
         if not called and frame.f_code.co_name not in ("propagate", "edge_updater"):
             continue
@@ -55,7 +51,7 @@ def _layer_calls(frames: Iterable[FrameType]) -> Iterator[tuple[Any, Mapping[str
 
 
 def in_layer() -> bool:
-    return any(_layer_calls(_live_frames()))
+    return any(_layer_calls(frames.running()))
 
 
 def _counts(layer: Any, nodes: Any) -> pyg_graphs.Counts:
@@ -68,9 +64,9 @@ def _counts(layer: Any, nodes: Any) -> pyg_graphs.Counts:
     return count(sides[0]), count(sides[1])
 
 
-def _layer_flaws(frames: list[FrameType]) -> Iterator[tuple[Flaw, Tensor]]:
+def _layer_flaws(stack: Iterable[FrameType]) -> Iterator[tuple[Flaw, Tensor]]:
     """The faults of what the running layers were given, each with its `edge_index`."""
-    for layer, given, nodes in reversed(list(_layer_calls(frames))):
+    for layer, given, nodes in reversed(list(_layer_calls(stack))):
         if (edge_index := dense(given.get("edge_index"))) is None:
             continue
         if fault := ids.shape_fault(edge_index) or ids.dtype_fault(edge_index):
@@ -139,7 +135,7 @@ def _names_node(flaw: Flaw, value: object, bound: object) -> bool:
 
 def behind_index(fault: Fault) -> Flaw | None:
     index = fault.details.get("value"), fault.details.get("bound")
-    for flaw, edge_index in _layer_flaws(_live_frames()):
+    for flaw, edge_index in _layer_flaws(frames.running()):
         if "shape" in flaw.fault.details or _names_node(flaw, *index):
             return _traced_back(flaw, edge_index)
     return next((flaw for flaw in _graph_flaws() if _names_node(flaw, *index)), None)
@@ -188,11 +184,11 @@ def _explains(flaw: Flaw, text: str, in_library: bool) -> bool:
 def explain(monitor: Monitor, error: Exception) -> None:
     if "torch_geometric.data" not in sys.modules:
         return
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]
-    in_library = any(f.f_globals.get("__name__", "").startswith("torch_geometric") for f in frames)
+    stack = [frame for frame, _ in reversed(frames.of_error(error))]
+    in_library = any(f.f_globals.get("__name__", "").startswith("torch_geometric") for f in stack)
 
     def candidates() -> Iterator[Flaw]:
-        yield from (_traced_back(*found) for found in _layer_flaws(frames))
+        yield from (_traced_back(*found) for found in _layer_flaws(stack))
         yield from _graph_flaws()
         yield from _label_flaws()
         yield from _inferred_count_flaws()

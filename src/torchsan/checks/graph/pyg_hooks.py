@@ -20,9 +20,10 @@ from torchsan.checks.graph import (
 from torchsan.checks.graph.pyg_history import History, histories
 from torchsan.checks.graph.pyg_indexing import Indexing
 from torchsan.checks.graph.pyg_tables import Tables
-from torchsan.checks.graph.reporting import CHECKED, Function, after, as_warning, before
+from torchsan.checks.graph.reporting import CHECKED, as_warning
 from torchsan.core import events
 from torchsan.core.monitor import Monitor, active
+from torchsan.core.notices import Function, after, before
 from torchsan.core.patches import patched
 from torchsan.core.sites import Site
 

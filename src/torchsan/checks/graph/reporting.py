@@ -1,22 +1,17 @@
 """Reports a graph's fault at the line that built the graph, which may be long before its use."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from torchsan._compat import dispatch
 from torchsan.checks.graph.evidence import GraphEvidence
 from torchsan.core.fault import Fault
-from torchsan.core.monitor import Monitor, active
+from torchsan.core.monitor import Monitor
 from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Remark
 
 CHECKED = "graph"
-Function = Callable[..., Any]
 
 
 def report(
@@ -70,39 +65,3 @@ def _origin(monitor: Monitor, fault: Fault, edges: GraphEvidence | None) -> Orig
     if edges is None or "end" not in fault.details:
         return None
     return monitor.origins.of(getattr(edges, fault.details["end"]), fault.details["value"])
-
-
-def before(check: Callable[..., None]) -> Callable[[Function], Function]:
-    """For `patched`: first call `check` with the monitor and the function's arguments."""
-
-    def wrap(function: Function) -> Function:
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_compiling():
-                _run(check, args, kwargs)
-            return function(*args, **kwargs)
-
-        return dispatch.uncompiled(checked, callees=False)
-
-    return wrap
-
-
-def after(check: Callable[..., None]) -> Callable[[Function], Function]:
-    """For `patched`: then call `check` with the monitor, the result and the arguments."""
-
-    def wrap(function: Function) -> Function:
-        def checked(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                _run(check, (result, *args), kwargs)
-            return result
-
-        return dispatch.uncompiled(checked, callees=False)
-
-    return wrap
-
-
-@dispatch.uncompiled
-def _run(check: Callable[..., None], args: Any, kwargs: Any) -> None:
-    if monitor := active():
-        with monitor.checking():
-            check(monitor, *args, **kwargs)

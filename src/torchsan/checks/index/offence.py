@@ -11,7 +11,8 @@ from torch import Tensor
 
 from torchsan._compat.tensors import unexpanded
 from torchsan.core.preconditions import Rule
-from torchsan.findings.words import dtype_name
+from torchsan.core.ranges import first_position
+from torchsan.findings import words
 
 INDEX_DTYPES = frozenset({torch.int64, torch.int32})
 FLOAT_DTYPES = frozenset({torch.float64, torch.float32, torch.float16, torch.bfloat16})
@@ -59,11 +60,7 @@ class Offence:
     ) -> Offence:
         """`read` marks the values that count, where some are padding."""
         flat = offenders.reshape(-1)
-        first = int(flat.byte().argmax())
-        position: list[int] = []
-        for size in reversed(values.shape):
-            first, index = divmod(first, size)
-            position.insert(0, index)
+        position = list(first_position(flat.view(values.shape)))
         bad_rows = flat.view(len(values), -1).any(1).nonzero() if values.dim() else flat[:0]
         low, high = extremes(values if read is None else values[read])
         return cls(
@@ -73,7 +70,7 @@ class Offence:
             count=int(flat.sum()),
             rows=bad_rows.flatten()[:ROWS_LISTED].tolist(),
             shape=list(values.shape),
-            dtype=dtype_name(values.dtype),
+            dtype=words.dtype_name(values.dtype),
             low=low,
             high=high,
         )
@@ -88,14 +85,7 @@ class Offence:
         return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
 
     def label(self, things: str, state: str) -> str:
-        """Such as `3 of 64 labels are out of range, the first at [5]`."""
-        if self.total == 1:
-            return ""
-        if self.count == 1:
-            return f"1 of {self.total:,} {things} is {state}, at {self.position}"
-        return (
-            f"{self.count:,} of {self.total:,} {things} are {state}, the first at {self.position}"
-        )
+        return words.offenders(self.count, self.total, things, state, self.position)
 
 
 @dataclass

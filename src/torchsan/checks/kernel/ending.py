@@ -2,7 +2,6 @@
 
 import ast
 import re
-import traceback
 from types import FrameType
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from torchsan._compat import autograd
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.kernel import faults, refusals
 from torchsan.checks.kernel.gap import locate
-from torchsan.core import places
+from torchsan.core import frames
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
 from torchsan.core.sites import Site
@@ -31,23 +30,19 @@ _OPERATORS: dict[type, str] = {
 
 
 def explain(monitor: Monitor, error: Exception) -> None:
-    trace = places.without_own_frames(error.__traceback__)
-    if trace is None or any(each.finding.family == "kernel" for each in sanitizer_errors(error)):
+    entries = frames.of_error(error)
+    if not entries or any(each.finding.family == "kernel" for each in sanitizer_errors(error)):
         return
-    frames = [frame for frame, _ in traceback.walk_tb(trace)]
-    refusal = refusals.read(error, frames[-1].f_code.co_name)
-    if refusal is None:
+    (last, offset), site = entries[-1], Site(reversed(entries))
+    refusal = refusals.read(error, last.f_code.co_name)
+    if refusal is None or site.is_programs_raise:
         return
-    site = Site.of_traceback(trace)
     place = site.stack[-1]
-    # The program may raise an error of its own with the same words.
-    if not place.library and site.is_raise:
-        return
-    in_backward = any(autograd.is_engine_entry(frame.f_code) for frame in frames)
+    in_backward = any(autograd.is_engine_entry(frame.f_code) for frame, _ in entries)
     expression = (place.source or "")[place.column : place.end_column]
-    tensors = [] if in_backward else _tensors_named(expression, frames[-1])
+    tensors = [] if in_backward else _tensors_at(last, offset)
     # A call in torch's own code may go on for several lines, and has the name of its function.
-    wrapper = place.function if frames[-1].f_globals.get("__name__") in _WRAPPERS else None
+    wrapper = place.function if last.f_globals.get("__name__") in _WRAPPERS else None
     gap = locate(refusal, wrapper or _function_of(expression), tensors)
     monitor.reporter.report(
         faults.missing(gap, (), [_FORWARD_UNKNOWN] * in_backward),
@@ -57,10 +52,9 @@ def explain(monitor: Monitor, error: Exception) -> None:
     )
 
 
-def _tensors_named(expression: str, frame: FrameType) -> list[Tensor]:
-    """The tensors behind the names in `expression`; if there are none, all those of the frame."""
-    variables = {**frame.f_globals, **frame.f_locals}
-    named = [variables.get(name) for name in re.findall(r"(?<![\w.])\w+", expression)]
+def _tensors_at(frame: FrameType, offset: int) -> list[Tensor]:
+    """The tensors that the failing expression loads; if there are none, all those of the frame."""
+    named = [value for _, value in frames.loaded_by(frame, offset)]
     return list(tensors_in(named)) or [
         each for each in frame.f_locals.values() if isinstance(each, Tensor)
     ]

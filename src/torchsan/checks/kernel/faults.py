@@ -8,17 +8,9 @@ from torchsan.checks.kernel.gap import Gap
 from torchsan.checks.kernel.routes import INTEGERS, NARROW_FLOATS, Repair, common_dtype
 from torchsan.core.fault import Fault
 from torchsan.findings import Remark
-from torchsan.findings.words import dtype_name
+from torchsan.findings.words import cast_call, dtype_name
 
 CODE = "missing-kernel"
-_CASTS: dict[torch.dtype | None, str] = {
-    torch.float16: "half()",
-    torch.bfloat16: "bfloat16()",
-    torch.float32: "float()",
-    torch.float64: "double()",
-    torch.int64: "long()",
-    torch.bool: "bool()",
-}
 _LAYOUT_HELP = {
     "quantized": "give the op floats, `x.dequantize()`, or use its form in `torch.ao.nn.quantized`",
     "nested": "run the op on each part, `x.unbind()`, or on `x.to_padded_tensor(0)` with a mask",
@@ -80,10 +72,6 @@ def kernels_remark(working: Sequence[torch.dtype]) -> tuple[Remark, ...]:
     return (Remark("kernels", "it runs in " + ", ".join(map(dtype_name, working))),) * bool(working)
 
 
-def cast(dtype: torch.dtype | None) -> str:
-    return _CASTS.get(dtype, f"to({dtype})")
-
-
 def _label(gap: Gap) -> str:
     words = [gap.layout, dtype_name(gap.dtype) if gap.dtype else None]
     return f"the tensor is {' '.join(filter(None, words))}" if any(words) else ""
@@ -108,7 +96,7 @@ def _edit_of(gap: Gap, repair: Repair) -> str:
             "on the CPU": _VIA_CPU,
         }.get(repair.means, _VIA_NUMPY)
     if gap.dtype in INTEGERS and repair.means == "in float64":
-        return f"write `op(x.double()).{cast(gap.dtype)}`, which is exact below 2**53"
+        return f"write `op(x.double()).{cast_call(gap.dtype)}`, which is exact below 2**53"
     return _edit(gap, repair.carrier)
 
 
@@ -120,21 +108,20 @@ def _edit(gap: Gap, to: torch.dtype | None) -> str:
     if gap.kind == "backend":
         return _backend_edit(gap)
     if gap.kind == "numpy":
-        return f"widen it first, which loses nothing: `x.{cast(to)}.numpy()`"
+        return f"widen it first, which loses nothing: `x.{cast_call(to)}.numpy()`"
     if gap.kind == "indices":
         return "convert the indices or labels: `ids.long()`"
     if gap.kind == "mixture":
         common = common_dtype(gap.dtype, gap.other) or torch.int64
-        return f"cast both operands to one dtype: `x.{cast(common)}`"
+        return f"cast both operands to one dtype: `x.{cast_call(common)}`"
     if gap.dtype is None or to is None:
         return "give the op float32 tensors: `x.float()`"
-    there_and_back = f"`op(x.{cast(to)}).{cast(gap.dtype)}`"
+    there_and_back = f"`op(x.{cast_call(to)}).{cast_call(gap.dtype)}`"
     if gap.dtype in INTEGERS and to.is_floating_point and gap.device != "cpu":
-        return (
-            f"if the result is meant to be floats, give the op `x.{cast(to)}`; if not, {_VIA_CPU}"
-        )
+        floats = f"give the op `x.{cast_call(to)}`"
+        return f"if the result is meant to be floats, {floats}; if not, {_VIA_CPU}"
     if gap.dtype in INTEGERS and to.is_floating_point:
-        return f"give the op floats: `x.{cast(to)}`"
+        return f"give the op floats: `x.{cast_call(to)}`"
     if gap.dtype == torch.uint64:
         return f"if the values are below 2**63, write {there_and_back}; if not, {_VIA_NUMPY}"
     if gap.dtype.is_complex and not to.is_complex:
@@ -142,7 +129,7 @@ def _edit(gap: Gap, to: torch.dtype | None) -> str:
     if gap.dtype.is_floating_point and to in INTEGERS:
         return "the op takes integers: give it `x.long()`, or `x.bool()` for a mask"
     if gap.dtype in NARROW_FLOATS and (gap.function or "").startswith(("fft", "stft", "polar")):
-        return f"give the op `x.{cast(to)}`, and cast back once the values are real again"
+        return f"give the op `x.{cast_call(to)}`, and cast back once the values are real again"
     return f"compute it in {dtype_name(to)} and cast the result back: {there_and_back}"
 
 

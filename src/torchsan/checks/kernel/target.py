@@ -13,7 +13,7 @@ from torchsan.checks.kernel import faults, refusals
 from torchsan.checks.kernel.gap import layout_of, locate
 from torchsan.core.fault import Fault
 from torchsan.findings import Remark
-from torchsan.findings.words import dtype_name
+from torchsan.findings.words import cast_call, dtype_name
 
 TABLE = Path(__file__).with_name("cuda.json")
 
@@ -73,10 +73,10 @@ def check(name: str, tensors: Sequence[Tensor]) -> Fault | None:
 def _edit(dtype: torch.dtype, working: Sequence[torch.dtype]) -> str:
     via_cpu = "run the op on the CPU: `op(x.cpu()).to(x.device)`"
     if dtype.is_floating_point and torch.float32 in working:
-        return f"compute it in float32: `op(x.float()).{faults.cast(dtype)}`"
+        return f"compute it in float32: `op(x.float()).{cast_call(dtype)}`"
     if not dtype.is_floating_point and not dtype.is_complex and torch.float64 in working:
         return (
-            f"write `op(x.double()).{faults.cast(dtype)}`, which is exact for values and sums "
+            f"write `op(x.double()).{cast_call(dtype)}`, which is exact for values and sums "
             f"below 2**53, or {via_cpu}"
         )
     return via_cpu

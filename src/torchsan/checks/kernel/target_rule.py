@@ -20,6 +20,4 @@ def install(monitor: Monitor) -> None:
         monitor.session.cannot_see(
             f"CUDA kernels that differ between torch {target.table().torch} and this release"
         )
-    monitor.rules.after(
-        lambda info: info.op.namespace == "aten" and info.name in target.table().ops, check
-    )
+    monitor.rules.after(lambda info: info.is_builtin and info.name in target.table().ops, check)

@@ -135,7 +135,11 @@ class _Walk:
         self._array = getattr(sys.modules.get("numpy"), "ndarray", None)
 
     def through(self, function: str, variables: list[Named]) -> None:
-        waiting = deque((name, value, 0, False) for name, value in variables if name[:2] != "__")
+        waiting = deque(
+            (name, value, 0, False)
+            for name, value in variables
+            if not name[:2] == name[-2:] == "__"
+        )
         while waiting and len(self._seen) < MOST_OBJECTS:
             name, value, depth, in_optimizer = waiting.popleft()
             kind = type(value)

@@ -1,7 +1,6 @@
 """An out-of-memory error that ends the program: its cause, and the lines that hold the memory."""
 
 import dataclasses
-import traceback
 from collections import Counter
 from typing import Any
 
@@ -13,7 +12,7 @@ from torchsan.checks.memory import census
 from torchsan.checks.memory.leaks import Leaks
 from torchsan.checks.memory.sampling import Sampling
 from torchsan.checks.memory.usage import Block, Usage, distinct
-from torchsan.core import events
+from torchsan.core import events, frames
 from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
@@ -59,9 +58,8 @@ class Exhaustion:
     def _out_of_memory(self, error: Exception, place: str, site: Site) -> Draft | None:
         allocation = allocations.read(str(error))
         request, cause = allocation.figures.get("request", 0), allocation.cause
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         try:
-            usage = Usage(census.holders(frames))
+            usage = Usage(census.holders(frame for frame, _ in frames.of_error(error)))
             uses = _uses(usage, place)
             grown = self._leaks.compare(usage, self._sampling.now)
         except MemoryError:

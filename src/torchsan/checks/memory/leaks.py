@@ -17,7 +17,6 @@ from torchsan.checks.memory.growth import Growth, Moment
 from torchsan.checks.memory.usage import Block, Usage, distinct
 from torchsan.core import events
 from torchsan.core.monitor import Monitor
-from torchsan.core.origins import Origin
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 
@@ -128,19 +127,16 @@ class Leaks:
         newest = grown.blocks[-1].tensor if grown.growth.node is None else _newest(grown.holder)
         site = self._maker(newest, by_node=grown.growth.node is not None)
         largest = self._largest_maker(grown.blocks) if grown.growth.node is not None else None
-        fault = messages.leak(grown.growth, grown.holder, grown.blocks, usage, site, largest)
-        origin = Origin(largest, "") if largest else None
-        return Draft(
-            fault, site or here, phase="forward", step=grown.growth.last.step, origin=origin
-        )
+        fault = messages.leak(grown.growth, grown.holder, grown.blocks, usage, site)
+        draft = Draft(fault, site or here, phase="forward", step=grown.growth.last.step)
+        return draft.with_origin("most of the memory was allocated at", largest)
 
     def _maker(self, tensor: Tensor, by_node: bool) -> Site | None:
         node = autograd.node_behind(tensor) if by_node else None
         is_seen = node and autograd.sequence_number(node) >= self._seen_from
         if is_seen and (site := self._monitor.sites.of_node(node)):
             return site
-        origin = self._monitor.origins.of(tensor)
-        return origin.site if origin else None
+        return self._monitor.origins.site_of(tensor)
 
     def _largest_maker(self, blocks: Iterable[Block]) -> Site | None:
         sizes: Counter[Site] = Counter()

@@ -10,14 +10,9 @@ from torchsan.findings.words import counted, size
 
 
 def leak(
-    growth: Growth,
-    holder: Holder,
-    blocks: list[Block],
-    usage: Usage,
-    maker: Site | None,
-    largest: Site | None,
+    growth: Growth, holder: Holder, blocks: list[Block], usage: Usage, maker: Site | None
 ) -> Fault:
-    """`maker` made the tensor that is kept, and `largest` most of what its graph has saved."""
+    """`maker` made the tensor that is kept."""
     count, remarks = len(holder.tensors), []
     if growth.kind == "graph":
         code, (what, hint) = "graph-kept", _for_graph(growth, holder)
@@ -29,8 +24,6 @@ def leak(
     else:
         code, what = "out-of-memory", counted(count, "tensor")
         hint = "keep fewer of them, reduce them as they come, or move them to the CPU or to a file"
-    if largest is not None:
-        remarks.append(Remark("origin", "most of the memory was allocated at", largest.location))
     if maker is None:
         remarks.append(Remark("note", "the line that makes them was not seen; this is the loop"))
     return Fault(

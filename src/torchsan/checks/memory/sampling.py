@@ -2,6 +2,7 @@
 
 import sys
 
+from torchsan._compat.ops import LAYERS
 from torchsan.checks.memory import gauges
 from torchsan.checks.memory.growth import Moment
 from torchsan.checks.memory.leaks import Leaks
@@ -14,7 +15,6 @@ FIRST_RISE = 2 << 20
 GROWTH = 1.5
 """Each census waits for a rise that is so much larger, so a run has few of them."""
 MOST_ROWS = 256
-LAYERS = ("addmm", "mm", "bmm", "convolution", "embedding", "mkldnn_rnn_layer", "_cudnn_rnn")
 
 
 class Sampling:
@@ -30,7 +30,7 @@ class Sampling:
         self._rise = float(FIRST_RISE)
         self._samples_for_a_row = 1
         monitor.events.subscribe(events.BackwardEnded, self._backward_ended)
-        monitor.rules.after(LAYERS, self._layer_ran, backward=False)
+        monitor.rules.after(LAYERS | {"bmm"}, self._layer_ran, backward=False)
         if monitor.settings.level == "watch":
             monitor.events.subscribe(events.CallStarts, self._call_starts)
 

@@ -53,15 +53,6 @@ def offenders(values: Tensor, result: Operand) -> Tensor:
     return values.isnan() if NAN in result.holds else values.isinf()
 
 
-def first_position(bad: Tensor) -> tuple[int, ...]:
-    flat = int(bad.flatten().to(torch.uint8).argmax())
-    position = []
-    for size in reversed(bad.shape):
-        flat, index = divmod(flat, size)
-        position.append(index)
-    return tuple(reversed(position))
-
-
 def value_at(values: Tensor, shape: torch.Size, position: tuple[int, ...]) -> Any:
     """The element that a result of this shape pairs with `position`, if the shapes allow one."""
     pairs = zip(reversed(values.shape), reversed(shape), strict=False)

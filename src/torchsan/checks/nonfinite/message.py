@@ -11,6 +11,7 @@ from torchsan.checks.nonfinite.traces import Damage, Hop, Trace
 from torchsan.core.fault import Fault
 from torchsan.core.origins import Origin
 from torchsan.findings import Remark
+from torchsan.findings.words import offenders
 from torchsan.render.terminal import where
 
 SHOWN_HOPS = 5
@@ -109,14 +110,11 @@ def _entry_into_loss(trace: Trace) -> Hop:
 
 
 def _label(evidence: Evidence) -> str:
-    size = math.prod(evidence.result.shape or ())
-    if evidence.count is None or evidence.position is None or size == 1:
+    if evidence.count is None or evidence.position is None:
         return ""
+    size = math.prod(evidence.result.shape or ())
     values = "gradient values" if evidence.node else "values"
-    verb = "is" if evidence.count == 1 else "are"
-    first = "at" if evidence.count == 1 else "the first at"
-    share = f"{evidence.count:,} of {size:,} {values}"
-    return f"{share} {verb} {evidence.produced}, {first} {list(evidence.position)}"
+    return offenders(evidence.count, size, values, evidence.produced, evidence.position)
 
 
 def _path(trace: Trace) -> list[Hop]:

@@ -9,7 +9,6 @@ import functools
 import inspect
 import math
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FrameType
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 import wrapt
 
 from torchsan._compat import dispatch
-from torchsan.core import places
+from torchsan.core import frames, places
 from torchsan.core.monitor import active
 
 _TESTS = ("isnan", "isinf", "isfinite")
@@ -83,8 +82,7 @@ def may_be_unseen() -> bool:
 
 
 def _own_frames() -> list[FrameType]:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return [frame for frame in frames if not places.is_library(frame.f_code.co_filename)]
+    return [frame for frame in frames.running() if not places.is_library(frame.f_code.co_filename)]
 
 
 @functools.lru_cache(maxsize=256)

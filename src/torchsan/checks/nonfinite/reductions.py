@@ -7,6 +7,7 @@ from torchsan.checks.nonfinite.evidence import NAN, NEG_INF, Evidence
 from torchsan.checks.nonfinite.infinities import overflow
 from torchsan.checks.nonfinite.table import cause
 from torchsan.core.fault import Fault
+from torchsan.findings.words import counted
 
 
 @cause("_softmax _log_softmax _masked_softmax _safe_softmax")
@@ -67,7 +68,7 @@ def _spread(e: Evidence) -> Fault | None:
         return None
     return Fault(
         "nothing-to-average",
-        f"`{e.op}` of {samples} value{'s' * (samples != 1)} is nan: it divides by n - 1",
+        f"`{e.op}` of {counted(samples, 'value')} is nan: it divides by n - 1",
         "if a last, short batch holds one sample, drop it (`drop_last=True`) or pass `correction=0`",
     )
 

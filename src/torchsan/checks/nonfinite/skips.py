@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, graphs
+from torchsan._compat.tensors import readable_values
 from torchsan.checks.nonfinite.damage import Verdicts
 from torchsan.checks.nonfinite.traces import Damage, Trace
 from torchsan.core import events
@@ -93,6 +94,6 @@ def _has_optimizer() -> bool:
 
 
 def _fingerprint(roots: list[Tensor]) -> list[str]:
-    stored = map(dispatch.stored_values, graphs.leaves_of(graphs.behind(roots)))
+    stored = map(readable_values, graphs.leaves_of(graphs.behind(roots)))
     weights = zip(range(COMPARED_WEIGHTS), stored, strict=False)
     return [repr(dispatch.item(each.abs().sum())) for _, each in weights if each is not None]

@@ -190,7 +190,7 @@ class Tracker:
         position = count = None
         if values is not None and _is_news(result, inputs):
             bad = measuring.offenders(values, result)
-            position, count = measuring.first_position(bad), int(bad.sum())
+            position, count = ranges.first_position(bad), int(bad.sum())
             value = measuring.value_at(values, values.shape, position)
             result = dataclasses.replace(result, value=value)
             if info.is_pointwise:

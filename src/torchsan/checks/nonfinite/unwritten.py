@@ -162,10 +162,9 @@ def _is_read(info: OpInfo, bound: dict[str, object], operand: Tensor) -> bool:
     if bound.get("training"):
         names -= set(STATISTICS)
     overwrites = name in INITIALISERS or info.is_random or name in ("eye", "arange", "linspace")
-    only_shape = name.endswith("_like") or name.startswith("new_")
-    if overwrites or only_shape or bound.get("beta") == 0:
+    if overwrites or info.takes_only_sizes or bound.get("beta") == 0:
         names -= {"self"}
-    if info.op.namespace != "aten" or name in REPLACERS or info.is_foreach:
+    if not info.is_builtin or name in REPLACERS or info.is_foreach:
         return False
     if info.moved and name not in COPIES | SELECTORS:
         return False

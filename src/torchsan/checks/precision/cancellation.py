@@ -34,8 +34,7 @@ LARGEST_NOISE = 0.1
 
 def _maker(monitor: Monitor, value: object) -> str:
     """The name of the op that made a tensor's values."""
-    op = monitor.origins.makers(value)[-1].op if isinstance(value, Tensor) else ""
-    return op.split(".")[1].removesuffix("_") if op else ""
+    return monitor.origins.makers(value)[-1].name if isinstance(value, Tensor) else ""
 
 
 def _readable(monitor: Monitor, call: Call) -> Tensor | None:

@@ -85,7 +85,7 @@ def as_a_range_test(run: Run, offset: float | None) -> bool:
 
 def _makers(run: Run, origins: Origins) -> set[str]:
     makers = (maker for operand in run.operands for maker in origins.makers(operand))
-    return {maker.op.split(".")[1].removesuffix("_") for maker in makers if maker.op}
+    return {maker.name for maker in makers if maker.op}
 
 
 def _sums_bytes(run: Run) -> bool:

@@ -47,7 +47,7 @@ class Run:
         draws = self.info.is_random
         if "attention" in self.name:
             draws = bool(self.bound.get("dropout_p"))
-        return self.info.op.namespace == "aten" and not draws
+        return self.info.is_builtin and not draws
 
     def keep_operands(self) -> None:
         """Copy what the op overwrites. `out=x.data` does that to `x` too."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from torchsan.checks.shape import tracing, words
 from torchsan.checks.shape.history import COPIES, RESHAPES, SLICES, Step
 from torchsan.checks.shape.tracing import Axis
+from torchsan.core import places
 from torchsan.core.fault import Fault
 from torchsan.findings import Remark
 
@@ -56,7 +57,7 @@ def _unexpanded(step: Step) -> Step:
 
 def _is_in_loss(step: Step) -> bool:
     return step.site is not None and any(
-        (place.function or "").endswith("_loss") and place.file.endswith("functional.py")
+        (place.function or "").endswith("_loss") and places.is_functional(place.file)
         for place in step.site.stack[-3:]
     )
 

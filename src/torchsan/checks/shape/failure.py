@@ -8,7 +8,6 @@ from __future__ import annotations
 import dis
 import inspect
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -22,14 +21,13 @@ from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.shape.history import History, Step
 from torchsan.checks.shape.tracing import call_of, place_of
-from torchsan.core import places
+from torchsan.core import frames, places
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
 
 MOST_OPERANDS = 1024
 LONGEST_TEXT = 400
 _STATE = re.compile(r"size mismatch for ([\w.]+): copying")
-_LOADS = re.compile(r"LOAD_(FAST|NAME|GLOBAL|DEREF)")
 
 
 @dataclass
@@ -37,6 +35,7 @@ class Failure:
     text: str
     site: Site
     operands: list[tuple[str, Step]]
+    """Each with the name that torch or a library has for it, if that is known."""
     op: str = ""
     """As in `OpInfo.name`. Empty if no op got to run."""
     label: str | None = None
@@ -50,6 +49,8 @@ class Failure:
     """With no op and no frame of a library, the error may be NumPy's or Python's own."""
     call: tuple[OpInfo | str, dict[str, Any]] | None = None
     """For a reproducer: the op or a callable's source, and its arguments with steps for tensors."""
+    variables: dict[Step, str] = field(default_factory=dict)
+    """The names in the failing expression. They are for the message, and decide nothing."""
 
     @property
     def steps(self) -> list[Step]:
@@ -112,14 +113,16 @@ def _with_steps(history: History, value: Any) -> Any:
     return value if isinstance(value, int | float | str | torch.dtype) else None
 
 
-def _python_call(failure: Failure, frames: list[FrameType]) -> tuple[str, dict[str, Any]] | None:
+def _python_call(
+    failure: Failure, entries: list[frames.Entry]
+) -> tuple[str, dict[str, Any]] | None:
     """The call of a layer or a function of `torch.nn`, from its frame."""
     layer = failure.layer if failure.owner is None else None
     function = (
         type(layer).forward if layer else getattr(torch.nn.functional, failure.function, None)
     )
     code = getattr(function, "__code__", None)
-    frame = next((each for each in reversed(frames) if each.f_code is code), None)
+    frame = next((each for each, _ in reversed(entries) if each.f_code is code), None)
     if frame is None or function is None:
         return None
     parameters = inspect.signature(function).parameters
@@ -139,22 +142,14 @@ def _is_numbers(value: object) -> bool:
 def _function(site: Site) -> str:
     place = place_of(site)
     inside = site.stack[site.stack.index(place) + 1 :] if place else ()
-    is_function = inside and inside[0].file.endswith("functional.py")
+    is_function = inside and places.is_functional(inside[0].file)
     return (inside[0].function or "") if is_function else ""
-
-
-def _entries(error: Exception) -> list[tuple[FrameType, int]]:
-    entries, trace = [], places.without_own_frames(error.__traceback__)
-    while trace is not None:
-        entries.append((trace.tb_frame, trace.tb_lasti))
-        trace = trace.tb_next
-    return entries
 
 
 def of_traceback(history: History, error: Exception) -> Failure | None:
     """None for an error that the program's own code raised."""
-    entries, site = _entries(error), Site.of_traceback(error.__traceback__)
-    if not entries or not site.stack or (site.is_raise and not site.stack[-1].library):
+    entries, site = frames.of_error(error), Site.of_traceback(error.__traceback__)
+    if not entries or not site.stack or site.is_programs_raise:
         return None
     failure = Failure(text_of(error), site, [], function=_function(site))
     if "values to unpack" in failure.text:
@@ -165,12 +160,16 @@ def of_traceback(history: History, error: Exception) -> Failure | None:
     if type(error).__module__.startswith("torch._"):
         return failure  # The compiler's frames hold none of the program's tensors.
     named: dict[int, tuple[str, Tensor]] = {}
-    for name, value in _state(failure, entries[-1][0]) or _given(entries, failure.layer):
+    given = _state(failure, entries[-1][0]) or _given(entries, failure.layer)
+    for name, value in frames.loaded_by(*entries[-1]) if given is None else given:
         for tensor in tensors_in(value):
             named.setdefault(id(tensor), (name, tensor))
     tensors = list(named.values())[:MOST_OPERANDS]
     failure.operands = [(name, history.of(t)) for name, t in tensors if not t.is_nested]
-    if call := _python_call(failure, [frame for frame, _ in entries]):
+    if given is None:
+        failure.variables = {step: name for name, step in reversed(failure.operands)}
+        failure.operands = [("", step) for step in failure.steps]
+    if call := _python_call(failure, entries):
         failure.call = call[0], _with_steps(history, call[1])
     if not places.is_in("torch", site.stack[-1].file):
         failure.operands[:0] = [("", step) for step in _unnamed(history, site, *entries[-1])]
@@ -179,7 +178,7 @@ def of_traceback(history: History, error: Exception) -> Failure | None:
 
 def _unnamed(history: History, site: Site, frame: FrameType, offset: int) -> list[Step]:
     """The results of the calls inside the failing expression, as in `f(x.flatten())`."""
-    span = _instructions(frame, offset)[-1].positions
+    span = frames.instructions(frame, offset)[-1].positions
     lines = range(span.lineno or 0, (span.end_lineno or 0) + 1) if span else range(0)
     found: list[Step] = []
     for step in reversed(list(history.recent)):
@@ -191,10 +190,6 @@ def _unnamed(history: History, site: Site, frame: FrameType, offset: int) -> lis
         found.insert(0, step)
     inner = {operand for step in found for operand in step.operands}
     return [step for step in dict.fromkeys(found) if step not in inner]
-
-
-def _instructions(frame: FrameType, offset: int) -> list[dis.Instruction]:
-    return [each for each in dis.get_instructions(frame.f_code) if each.offset <= offset]
 
 
 def _state(failure: Failure, frame: FrameType) -> list[tuple[str, Any]]:
@@ -212,8 +207,8 @@ def _state(failure: Failure, frame: FrameType) -> list[tuple[str, Any]]:
     return [(name, getattr(layer, name, None)), ("state_dict", saved)]
 
 
-def _given(entries: list[tuple[FrameType, int]], layer: Module | None) -> Iterator[tuple[str, Any]]:
-    """The variables of torch's frames; with none of those, what the failing expression names."""
+def _given(entries: list[frames.Entry], layer: Module | None) -> list[tuple[str, Any]] | None:
+    """The variables of torch's frames, or of a library's `raise`. None if there is neither."""
     inner = []
     for frame, _ in reversed(entries):
         is_call = frame.f_code is autograd.module_call_code()
@@ -222,46 +217,14 @@ def _given(entries: list[tuple[FrameType, int]], layer: Module | None) -> Iterat
         inner.append(frame)
     frame, offset = entries[-1]
     if not inner and frame.f_code.co_code[offset] != dis.opmap["RAISE_VARARGS"]:
-        yield from _named(frame, offset)
-        return
-    for each in inner or [frame]:
-        yield from ((n, v) for n, v in each.f_locals.items() if n not in ("args", "kwargs"))
-    yield from layer.named_parameters() if layer is not None else ()
-
-
-def _named(frame: FrameType, offset: int) -> Iterator[tuple[str, Any]]:
-    """The variables and attributes that one expression loads. No code of the program's runs."""
-    before = _instructions(frame, offset)
-    # The names that a tuple is unpacked into have a span of their own.
-    span = before[-2 if before[-1].opname == "UNPACK_SEQUENCE" else -1].positions
-    if span is None or span.col_offset is None:
-        return
-    variables, name, value = {**frame.f_globals, **frame.f_locals}, "", None
-    for each in before:
-        at = each.positions
-        if at is None or at.col_offset is None:
-            continue
-        starts_inside = (at.lineno, at.col_offset) >= (span.lineno, span.col_offset)
-        if not starts_inside or (at.lineno or 0) > (span.end_lineno or 0):
-            continue
-        if _LOADS.match(each.opname):
-            for name in each.argval if isinstance(each.argval, tuple) else (each.argval,):
-                value = variables.get(name)
-                yield name, value
-        elif each.opname == "LOAD_ATTR" and not isinstance(value, Tensor):
-            name, value = f"{name}.{each.argval}", _attribute(value, each.argval)
-            yield name, value
-
-
-def _attribute(owner: object, name: str) -> object:
-    if isinstance(owner, Module) and name not in vars(owner):
-        held = owner.named_parameters(recurse=False), owner.named_buffers(recurse=False)
-        return {**dict(held[0]), **dict(held[1]), **dict(owner.named_children())}.get(name)
-    return inspect.getattr_static(owner, name, None)
+        return None
+    variables = (pair for each in inner or [frame] for pair in each.f_locals.items())
+    weights = layer.named_parameters() if layer is not None else ()
+    return [*(pair for pair in variables if pair[0] not in ("args", "kwargs")), *weights]
 
 
 def _unpacks_shape(frame: FrameType, offset: int) -> bool:
     """Whether a shape was being unpacked, as in `batch, length = x.shape`."""
-    before = _instructions(frame, offset)
+    before = frames.instructions(frame, offset)
     names = [each.argval for each in before[-4:] if each.opname in ("LOAD_ATTR", "LOAD_METHOD")]
     return before[-1].opname == "UNPACK_SEQUENCE" and names[-1:] in (["shape"], ["size"])

@@ -12,22 +12,14 @@ from torchsan.checks.shape import tracing, words
 from torchsan.checks.shape.failure import Failure
 from torchsan.checks.shape.history import History, Step
 from torchsan.core.fault import Fault
-from torchsan.findings.words import dtype_name
+from torchsan.core.ranges import INTEGERS
+from torchsan.findings.words import cast_call, dtype_name
 
 _DEVICE = re.compile(r"(?i)\bdevices?\b|Input type \(.*\) and weight type|, got cuda|is on cpu")
 _DTYPE = re.compile(r"dtype|(?:scalar|data|result|[Ii]nput|floating point) ?type")
 _NO_KERNEL = re.compile(r"not implemented|without overflow")
 _IDS = re.compile(r"ind(ex|ices)|offsets|lengths|batch_sizes")
 _MASKS = ("mask", "condition", "attn_mask")
-_CASTS = {
-    torch.float32: ".float()",
-    torch.float64: ".double()",
-    torch.float16: ".half()",
-    torch.bfloat16: ".bfloat16()",
-    torch.int64: ".long()",
-    torch.bool: ".bool()",
-}
-
 dtype_of = operator.attrgetter("dtype")
 device_of = operator.attrgetter("device")
 
@@ -56,10 +48,14 @@ def dtype_fault(failure: Failure, models: list[Module]) -> tuple[Fault, Step] | 
 
 
 def _odd_dtype(failure: Failure, models: list[Module]) -> tuple[Step, torch.dtype] | None:
+    # Where torch's names for the operands are not known, its text tells what the integers are.
+    integers = [step for name, step in failure.operands if not name and step.dtype in INTEGERS]
     masks = [step for name, step in failure.operands if name in _MASKS]
+    masks = masks or integers * ("mask" in failure.text)
     if masks and "bool" in failure.text and masks[0].dtype != torch.bool:
         return masks[0], torch.bool
     steps = [step for name, step in failure.operands if not _IDS.search(name)]
+    steps = [step for step in steps if not (step in integers and _IDS.search(failure.text))]
     steps = [step for step in steps if step not in masks] or steps
     floats = [step for step in steps if step.dtype.is_floating_point or step.dtype.is_complex]
     if len(set(map(dtype_of, floats))) > 1:
@@ -107,7 +103,7 @@ def _whole(step: Step) -> Step:
 
 
 def _dtype_hint(made: Step, wanted: torch.dtype, is_weight: bool) -> str:
-    cast = _CASTS.get(wanted, f".to({wanted})")
+    cast = f".{cast_call(wanted)}"
     if wanted == torch.bool:
         return f"make the mask with a comparison, or convert it: `{cast}`"
     if made.is_autocast:

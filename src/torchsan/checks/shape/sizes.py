@@ -310,6 +310,7 @@ def _name(failure: Failure, step: Step) -> str:
     name = next(name for name, each in failure.operands if each is step)
     if name == "state_dict":
         return f"the checkpoint's {shape(step.shape)}"
+    name = failure.variables.get(step, name)
     is_plain = name in ("", "self", "other", "tensors", "tensor", "operands")
     return shape(step.shape) if is_plain else f"`{name}` {shape(step.shape)}"
 
@@ -335,6 +336,8 @@ def _rank(failure: Failure) -> Mismatch | None:
         if made is not None and made.op == "squeeze" and not short.shape:
             found.tensor, found.wanted = short, len(long.shape)
         return found
+    if got := re.search(r"got (?:an? )?(\d)-?[Dd]\b", failure.text):
+        data = [step for step in data if len(step.shape) == int(got[1])] or data
     places = {s: failure.text.lower().find(name or "?") for name, s in reversed(failure.operands)}
     step = max(pair or data, key=places.__getitem__)  # The one that the message names last.
     if failure.op in tracing.PRODUCTS:

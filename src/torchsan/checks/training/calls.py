@@ -1,17 +1,16 @@
 """Turns calls that run no op into this family's events: clipping, `eval`, loading and the like."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch, training
-from torchsan.core.monitor import active
+from torchsan._compat import training
+from torchsan.core.monitor import Monitor
+from torchsan.core.notices import after, announcing
 from torchsan.core.patches import patched, when_imported
 
 
@@ -50,17 +49,17 @@ def patch(undo: ExitStack) -> None:
         # With no gradients, it never comes to torch's clipping.
         owner = getattr(sys.modules["accelerate.accelerator"], "Accelerator", None)
         if hasattr(owner, "clip_grad_norm_"):
-            undo.enter_context(patched(owner, "clip_grad_norm_", _before(_by_accelerate)))
+            undo.enter_context(patched(owner, "clip_grad_norm_", announcing(_by_accelerate)))
 
-    undo.enter_context(patched(*training.optimizer_made(), _before(OptimizerMade)))
-    undo.enter_context(patched(*training.norm_clipping(), _before(_by_norm)))
-    undo.enter_context(patched(nn.utils, "clip_grads_with_norm_", _before(_by_norm)))
+    undo.enter_context(patched(*training.optimizer_made(), announcing(OptimizerMade)))
+    undo.enter_context(patched(*training.norm_clipping(), announcing(_by_norm)))
+    undo.enter_context(patched(nn.utils, "clip_grads_with_norm_", announcing(_by_norm)))
     undo.enter_context(when_imported("accelerate.accelerator", patch_accelerate))
-    undo.enter_context(patched(nn.Module, "train", _before(_mode_set)))
-    undo.enter_context(patched(nn.Module, "load_state_dict", _load))
+    undo.enter_context(patched(nn.Module, "train", announcing(_mode_set)))
+    undo.enter_context(patched(nn.Module, "load_state_dict", after(_loaded)))
     # One function under both of its names, so that it can still be pickled.
     home, by_value = nn.utils.clip_grad, nn.utils.clip_grad_value_
-    undo.enter_context(patched(home, "clip_grad_value_", _before(_by_value)))
+    undo.enter_context(patched(home, "clip_grad_value_", announcing(_by_value)))
     nn.utils.clip_grad_value_ = home.clip_grad_value_
     undo.callback(setattr, nn.utils, "clip_grad_value_", by_value)
 
@@ -68,12 +67,14 @@ def patch(undo: ExitStack) -> None:
 def patch_zero_grad(undo: ExitStack) -> None:
     """Only to find a line, once an update has had no gradients."""
     for owner in (Optimizer, nn.Module):
-        undo.enter_context(patched(owner, "zero_grad", _before(lambda *_, **__: GradientsZeroed())))
+        undo.enter_context(
+            patched(owner, "zero_grad", announcing(lambda *_, **__: GradientsZeroed()))
+        )
 
 
 def patch_schedulers(undo: ExitStack) -> None:
     """Only to find a line, once the rate is 0."""
-    undo.enter_context(patched(*training.scheduler_steps(), _before(lambda _: SchedulerSteps())))
+    undo.enter_context(patched(*training.scheduler_steps(), announcing(lambda _: SchedulerSteps())))
 
 
 def _by_norm(parameters: Any, max_norm: Any, *_: object, **__: object) -> Clipping:
@@ -95,30 +96,7 @@ def _mode_set(module: nn.Module, mode: bool = True, *_: object, **__: object) ->
     return ModeSet(module, mode)
 
 
-def _before(event: Callable[..., object]) -> Callable[[Any], Any]:
-    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        def noticed(*args: Any, **kwargs: Any) -> Any:
-            if not is_compiling():
-                _notify(event, args, kwargs)
-            return function(*args, **kwargs)
-
-        return dispatch.uncompiled(noticed, callees=False)
-
-    return wrap
-
-
-@dispatch.uncompiled
-def _notify(event: Callable[..., object], args: Any, kwargs: Any) -> None:
-    if monitor := active():
-        monitor.events.notify(event(*args, **kwargs))
-
-
-def _load(load: Callable[..., Any]) -> Callable[..., Any]:
-    @dispatch.uncompiled
-    def noticed(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        result = load(module, state_dict, *args, **kwargs)
-        if not torch.compiler.is_compiling() and (monitor := active()):
-            monitor.events.publish(StateLoaded(module, state_dict, result))
-        return result
-
-    return noticed
+def _loaded(
+    monitor: Monitor, result: Any, module: nn.Module, /, state_dict: Any, *_: object, **__: object
+) -> None:
+    monitor.events.notify(StateLoaded(module, state_dict, result))

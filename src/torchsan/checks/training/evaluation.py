@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torchsan._compat import autograd, training
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.training.forwards import Forwards, Outermost, outermost_call
-from torchsan.checks.training.run import Run, checksum
+from torchsan.checks.training.run import Run
+from torchsan.checks.training.values import checksum
 from torchsan.core import events
 from torchsan.core.identity import ByIdentity
 from torchsan.core.reporter import Draft

@@ -9,10 +9,9 @@ import torch
 from torch import nn
 
 from torchsan._compat import autograd
+from torchsan._compat.ops import LAYERS
 from torchsan.checks.training.run import Run
-from torchsan.core import events
-
-LAYER_OPS = frozenset(("addmm", "mm", "convolution", "embedding", "mkldnn_rnn_layer", "_cudnn_rnn"))
+from torchsan.core import events, frames
 
 
 class Outermost(NamedTuple):
@@ -41,10 +40,8 @@ def outermost_call() -> Outermost | None:
 
 def arguments_of(function: Any) -> dict[str, Any] | None:
     """The local names of the running call of one of torch's functions."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not function.__code__:
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals
+    calls = (frame for frame in frames.running() if frame.f_code is function.__code__)
+    return next((frame.f_locals for frame in calls), None)
 
 
 class Forwards:
@@ -54,7 +51,7 @@ class Forwards:
         """Called at least once in each forward pass, for as long as they are in here."""
         self.on_call: list[Callable[[nn.Module], None]] = []
         """At `watch`, called before each outermost module."""
-        run.monitor.rules.after(LAYER_OPS, self._tell)
+        run.monitor.rules.after(LAYERS, self._tell)
         run.monitor.events.subscribe(events.CallStarts, self._call_starts)
 
     def want_ops(self, *count: int) -> None:

@@ -7,7 +7,8 @@ from torch.optim import Optimizer
 
 from torchsan._compat import autograd, dispatch
 from torchsan.checks.training import calls
-from torchsan.checks.training.run import Known, Run, any_nonzero, listed
+from torchsan.checks.training.run import Known, Run, listed
+from torchsan.checks.training.values import any_nonzero
 from torchsan.core import events, optimizers
 from torchsan.core.sites import Site
 

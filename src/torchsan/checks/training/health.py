@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan._compat import dispatch
+from torchsan._compat.tensors import readable_values
 from torchsan.checks.training.progress import rate_of
-from torchsan.checks.training.run import Run, is_readable
+from torchsan.checks.training.run import Run
 from torchsan.core import events, optimizers
 
 MOST_ROWS = 128
@@ -43,9 +43,10 @@ class Health:
         for place, parameter in enumerate(parameters):
             name = self._names.get(id(parameter), f"parameter {place}")
             layer = name.rpartition(".")[0] or name.removesuffix("bias").removesuffix("weight")
-            values = dispatch.stored_values(parameter)
-            is_plain = values is not None and is_readable(values) and values.is_floating_point()
-            if values is not None and is_plain and values.numel() > layers[layer].numel():
+            values = readable_values(parameter)
+            if values is None or not values.is_floating_point():
+                continue
+            if values.numel() > layers[layer].numel():
                 layers[layer] = values.detach()
         chosen = [each for each in layers.items() if each[1].numel()]
         chosen = chosen[:: math.ceil(len(chosen) / MOST_LAYERS) or 1]

@@ -72,6 +72,7 @@ class Masks:
         self._dropped: Draft | None = None
         self._results: dict[Site, weakref.ref[torch.UntypedStorage]] = {}
         self._reads = 0
+        self._made_at = monitor.origins.site_of
         monitor.rules.after(FUSED, self._fused)
         monitor.rules.after(("add", "baddbmm", "mul"), self._arithmetic)
         monitor.rules.after(("masked_fill",), self._masked_fill)
@@ -87,10 +88,6 @@ class Masks:
             return False
         self._looks[site] += 1
         return not autograd.in_backward()
-
-    def _made_at(self, mask: Tensor) -> Site | None:
-        origin = self._run.monitor.origins.of(mask)
-        return origin and origin.site
 
     def _draft(self, weak: _Weak) -> Draft:
         origin = "the mask was made at", weak.mask_site

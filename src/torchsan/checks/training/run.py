@@ -1,24 +1,22 @@
 """What the checks share: the run's optimizers and models, when to look, and how to warn."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch, training
-from torchsan._compat.modules import plain_path
+from torchsan._compat import training
 from torchsan.checks.training.calls import OptimizerMade
 from torchsan.core import events, optimizers
 from torchsan.core.fault import Fault
 from torchsan.core.identity import ByIdentity
 from torchsan.core.monitor import Monitor
-from torchsan.core.origins import Origin
+from torchsan.core.names import largest_first, parameter_names
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
-from torchsan.findings import Remark, Severity
+from torchsan.findings import Severity
 from torchsan.findings.words import counted
 from torchsan.render.terminal import where
 
@@ -97,24 +95,10 @@ class Run:
     def models(self) -> list[nn.Module]:
         """The outermost modules that have been called, the largest first."""
         found = [*self.monitor.sites.models(), *(model for model, _ in self.called.items())]
-        distinct = {id(model): model for model in found}.values()
-        return sorted(distinct, key=lambda model: -sum(1 for _ in model.parameters()))
+        return largest_first(found)
 
     def names(self) -> dict[int, str]:
-        """The parameters' names, by their ids. With several models, each is led by its class."""
-        by_model: list[tuple[str, dict[int, str]]] = []
-        seen: set[int] = set()
-        for model in self.models():
-            own = {id(p): plain_path(n) for n, p in model.named_parameters() if id(p) not in seen}
-            seen.update(own)
-            if own:
-                by_model.append((type(model).__name__, own))
-        names, kinds = {}, [kind for kind, _ in by_model]
-        for number, (kind, own) in enumerate(by_model):
-            suffix = f"#{kinds[:number].count(kind) + 1}" if kinds.count(kind) > 1 else ""
-            prefix = f"{kind}{suffix}." if len(kinds) > 1 else ""
-            names.update({key: prefix + name for key, name in own.items()})
-        return names
+        return parameter_names(self.models())
 
     def is_loaded(self, module: nn.Module) -> bool:
         """Whether the module's own parameters were read from a checkpoint."""
@@ -135,18 +119,10 @@ class Run:
         """`origin` is the other line of the two, with the words that lead up to it."""
         site, (words, other) = site or self.monitor.sites.live(), origin
         site.pin_module()
-        if other is None or other.line in (None, site.line):
-            other = None
-        remarks = (Remark("origin", words, other.location),) if other else ()
-        fault = Fault(code, message, hint, details=details, severity=severity, remarks=remarks)
-        return Draft(
-            fault,
-            site,
-            op=op,
-            phase=self.monitor.thread.phase(),
-            step=self.monitor.session.step,
-            origin=Origin(other, "") if other else None,
-        )
+        fault = Fault(code, message, hint, details=details, severity=severity)
+        draft = Draft(fault, site, op, self.monitor.thread.phase(), self.monitor.session.step)
+        is_another = other is not None and other.line not in (None, site.line)
+        return draft.with_origin(words, other if is_another else None)
 
     def send(self, draft: Draft) -> None:
         """Report it once. A comment on either of its lines silences it."""
@@ -169,26 +145,3 @@ def listed(names: list[str]) -> str:
     """As the subject of a sentence: "`a.weight` and 3 other parameters"."""
     more = f" and {counted(len(names) - 1, 'other parameter')}" if names[1:] else ""
     return f"`{names[0]}`{more}"
-
-
-def any_nonzero(tensors: Iterable[Tensor | None]) -> bool:
-    stored = (dispatch.stored_values(each) for each in tensors if each is not None)
-    return any(
-        values is not None and is_readable(values) and bool(values.any()) for values in stored
-    )
-
-
-def is_readable(values: Tensor) -> bool:
-    """FSDP frees the memory of its parameters between uses."""
-    return values.untyped_storage().nbytes() > 0
-
-
-def checksum(tensor: Tensor) -> tuple[complex, float] | None:
-    """Numbers that change when the tensor's values do."""
-    values = dispatch.stored_values(tensor)
-    if values is None or not is_readable(values):
-        return None
-    flat = values.detach().flatten()
-    sample = flat[:: max(1, len(flat) >> 16)].cpu()
-    sample = sample.to(torch.complex128) if sample.is_complex() else sample.double()
-    return dispatch.item(sample.sum()), dispatch.item(sample.cumsum(0).abs().sum())

@@ -50,7 +50,7 @@ class Sentinels:
     def _wraps(self, call: Call, site: Site, place: int, dim: int, value: int) -> None:
         run, (table, indices) = self._run, call.args[:2]
         marked, size = indices[place] == value, table.shape[dim]
-        origin = run.monitor.origins.of(indices[place], value)
+        made_at = run.monitor.origins.site_of(indices[place], value)
 
         def draft(effect: str, severity: Severity) -> Draft:
             return run.draft(
@@ -60,7 +60,7 @@ class Sentinels:
                 f"if {value} marks entries to ignore, leave them out first, with "
                 f"`keep = labels != {value}`, and average over those that are kept",
                 site,
-                (f"{value} was made at", origin and origin.site),
+                (f"{value} was made at", made_at),
                 severity,
                 call.op,
                 value=value,

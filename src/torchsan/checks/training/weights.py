@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 from torchsan._compat import dispatch, graphs
 from torchsan.checks.training.gradients import has_gradient
 from torchsan.checks.training.graphs import Graphs, Node
-from torchsan.checks.training.run import Known, Run, any_nonzero, checksum, listed
+from torchsan.checks.training.run import Known, Run, listed
+from torchsan.checks.training.values import any_nonzero, checksum
 from torchsan.core import events, optimizers, places
 from torchsan.core.sites import Site
 from torchsan.findings import Severity
@@ -64,8 +65,7 @@ class Outsiders:
                 continue
             known = self._followed.get(id(leaf))
             if (known is None or known.parameter() is not leaf) and (total := checksum(leaf)):
-                origin = monitor.origins.of(leaf)
-                site = origin and origin.site
+                site = monitor.origins.site_of(leaf)
                 # A module that is still running may be training the parameter by itself.
                 running = monitor.sites.live().modules
                 inside = site is not None and any(m not in running for m in site.modules)

@@ -16,7 +16,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torchsan import files
 from torchsan._compat import training
 from torchsan._compat.tensors import tensors_in
-from torchsan.checks.training.run import Run, checksum
+from torchsan.checks.training.run import Run
+from torchsan.checks.training.values import checksum
 from torchsan.core import events, places
 from torchsan.core.batches import Epoch
 from torchsan.core.identity import ByIdentity
@@ -51,10 +52,8 @@ def _fetch(fetch: Callable[..., Any]) -> Callable[..., Any]:
         with monitor.checking(), contextlib.suppress(OSError):
             used = {name: old + new for name, each, old in before if (new := _state(each)) != old}
             if used:
-                folder = monitor.session.spool.folder
-                folder.mkdir(mode=0o700, exist_ok=True)
                 name = f"{worker.seed - worker.id}.{worker.id}.random"
-                files.write_text(folder / name, json.dumps(used))
+                files.write_text(monitor.session.spool.file(name), json.dumps(used))
         return batch
 
     return noticed
