@@ -1,6 +1,6 @@
 """Multiplying the integer tensors [1] and [256] stops a program: there is no kernel for it.
 
-    torchsan run examples/integer_multiply.py          each failure as a finding
+    torchsan run examples/integer_multiply.py          the first failure, as a finding
     torchsan run --fix examples/integer_multiply.py    256, in the dtype and on the device asked for
 
 Give `device` or `dtype` to run one half alone.

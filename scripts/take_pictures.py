@@ -1,4 +1,4 @@
-"""Make the README's pictures of the terminal report and of the page, from a real run.
+"""Make the docs' pictures of the terminal report and of the page, from real runs.
 
 python scripts/take_pictures.py
 """
@@ -26,7 +26,7 @@ SCREEN = """<meta charset="utf-8"><pre style="display: inline-block; margin: 0; 
 font: 14px/1.35 monospace; color: {foreground}; background: {background}">{code}</pre>"""
 
 
-def run_in_terminal(*arguments):
+def run_in_terminal(*arguments, status=FOUND_AN_ERROR):
     """What `torchsan run ARGUMENTS` shows in a terminal, colours included."""
     reader, writer = pty.openpty()
     command = [sys.executable, "-m", "torchsan", "run", *map(str, arguments)]
@@ -38,7 +38,7 @@ def run_in_terminal(*arguments):
         while block := os.read(reader, 1 << 16):
             shown += block
     output = shown.decode().replace("\r\n", "\n").rstrip()
-    if process.wait() != FOUND_AN_ERROR:
+    if process.wait() != status:
         raise SystemExit(f"{output}\nthe example ended with status {process.returncode}")
     return output
 
@@ -60,7 +60,10 @@ def main():
         page.locator("pre").screenshot(path=IMAGES / "terminal.png")
         page.set_viewport_size({"width": 900, "height": 400})
         page.goto(report.as_uri())
-        page.screenshot(path=IMAGES / "page.png", full_page=True)
+        page.locator("article").screenshot(path=IMAGES / "page.png")
+        run_in_terminal("--report", report, EXAMPLE, "--drop-empty", "--truncate", status=0)
+        page.goto(report.as_uri())
+        page.locator(".health").screenshot(path=IMAGES / "training.png")
 
 
 if __name__ == "__main__":

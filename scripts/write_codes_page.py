@@ -11,8 +11,11 @@ PAGE = Path(__file__).parents[1] / "docs" / "codes.md"
 HEAD = """\
 # Finding codes
 
-`torchsan codes CODE` prints the same entries. The tests run every example. This page is generated
-from each family's `codes.toml` by `make docs`.
+`torchsan codes CODE` prints the same entries. [Reading a finding](findings.md) explains the terms.
+A NaN or Inf "does damage" when it
+[reaches the loss, a weight or a result](nonfinite.md#what-is-damage).
+
+The tests run every example. `make docs` writes this page from each family's `codes.toml`.
 
 | code | family | meaning |
 |---|---|---|
