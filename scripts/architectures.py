@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+NAMES_ARE = "model types such as llama, or layers such as GATConv"
 WIDTH, WORDS, LENGTH, CLASSES, NODES = 32, 64, 8, 3, 12
 
 
@@ -229,3 +230,15 @@ def train(example, steps=1, around=contextlib.nullcontext):
         optimizer.step()
         losses.append(loss.item())
     return model, losses
+
+
+def fault_numbers(name, faults):
+    """Of so many faults in all the models together, those that are planted in this one."""
+    place, count = list(BUILDERS).index(name), len(BUILDERS)
+    return range(faults * place // count, faults * (place + 1) // count)
+
+
+def left_behind(model, losses):
+    """All that a training leaves, for a comparison of bits."""
+    gradients = [each.grad for each in model.parameters()]
+    return losses, model.state_dict(), gradients, torch.get_rng_state()

@@ -10,7 +10,7 @@ import sys
 
 import architectures
 import torch
-from sweeping import LEVELS, Result, attempt, guarded, parser_for, run, same_bits
+from sweeping import LEVELS, Result, attempt, disturbances, guarded, parser_for, run
 
 PRECISIONS = ("float32", "autocast")
 
@@ -20,8 +20,7 @@ def everything(example, precision):
     model, losses = architectures.train(example._replace(loss=autocast(example.loss)), steps=2)
     with torch.no_grad(), autocast:
         predictions = example.predict(model.eval())
-    gradients = [each.grad for each in model.parameters()]
-    return losses, predictions, model.state_dict(), gradients, torch.get_rng_state()
+    return predictions, architectures.left_behind(model, losses)
 
 
 def sweep(name):
@@ -35,12 +34,7 @@ def sweep(name):
             continue
         for level in LEVELS:
             checked, findings, bugs = guarded(program, level)
-            problems = [
-                f"{each.code}: {each.message}" for each in findings if each.severity != "note"
-            ]
-            problems += [f"a bug in torchsan{bug}" for bug in bugs]
-            if not same_bits(plain, checked):
-                problems.append(repr(checked) if isinstance(checked, Exception) else "differs")
+            problems = disturbances(plain, checked, findings, bugs)
             result.failures += [f"in {precision} at {level}, {each}" for each in problems]
             result.counts[f"runs at {level} are silent and the same bit for bit"] += not problems
             result.counts["notes"] += sum(each.severity == "note" for each in findings)
@@ -48,9 +42,9 @@ def sweep(name):
 
 
 def main():
-    parser = parser_for(__doc__, "model types such as llama, or layers such as GATConv")
-    names = {name: name for name in architectures.BUILDERS}
-    return int(bool(run(parser, names, lambda name, options: sweep(name)).failures))
+    parser = parser_for(__doc__, architectures.NAMES_ARE)
+    total = run(parser, architectures.BUILDERS, lambda name, options: sweep(name))
+    return int(bool(total.failures))
 
 
 if __name__ == "__main__":

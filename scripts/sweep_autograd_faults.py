@@ -12,7 +12,7 @@ import sys
 
 import architectures
 import torch
-from sweeping import LEVELS, Result, attempt, guarded, parser_for, run
+from sweeping import LEVELS, Result, attempt, guarded, parser_for, run, share_of
 
 FAULTS = 200
 STEPS = 3
@@ -135,18 +135,15 @@ def sweep(name, numbers, levels):
 
 
 def main():
-    parser = parser_for(__doc__, "model types such as llama, or layers such as GATConv")
+    parser = parser_for(__doc__, architectures.NAMES_ARE)
     parser.add_argument("--faults", type=int, default=FAULTS, help="in all the models together")
     parser.add_argument("--levels", nargs="+", choices=LEVELS, default=LEVELS)
-    names = list(architectures.BUILDERS)
 
-    def share_of(name, options):
-        place, faults = names.index(name), options.faults
-        numbers = range(faults * place // len(names), faults * (place + 1) // len(names))
-        return sweep(name, numbers, options.levels)
+    def with_options(name, options):
+        return sweep(name, architectures.fault_numbers(name, options.faults), options.levels)
 
-    counts = run(parser, {name: name for name in names}, share_of).counts
-    share = counts[RIGHT] / max(counts[RIGHT] + counts[WRONG], 1)
+    counts = run(parser, architectures.BUILDERS, with_options).counts
+    share = share_of(counts, RIGHT, WRONG)
     print(f"{share:.1%} of those that do harm are blamed right")
     return int(share < WANTED or counts[ALARM] > 0)
 

@@ -15,7 +15,7 @@ import sys
 import architectures
 import numpy as np
 import torch
-from sweeping import Result, attempt, guarded, parser_for, run
+from sweeping import Result, attempt, guarded, parser_for, run, share_of
 from torch import nn
 from torch.nn import functional as F
 
@@ -124,8 +124,8 @@ def main():
     def with_options(name, options):
         return sweep(name, options.faults, options.seed, options.level)
 
-    total = run(parser, {name: name for name in names}, with_options)
-    share = total.counts[TRACED] / max(total.counts[TRACED] + total.counts[MISSED], 1)
+    total = run(parser, names, with_options)
+    share = share_of(total.counts, TRACED, MISSED)
     print(f"{share:.1%} of those that raise {TRACED}")
     return int(share < WANTED or any("no fault" in each for each in total.failures))
 

@@ -102,7 +102,7 @@ def sweep(name, options):
 
 def main():
     parser = parser_for(__doc__, "private names such as _get_sequence_nr")
-    return int(bool(run(parser, dict(zip(NAMES, NAMES, strict=True)), sweep).failures))
+    return int(bool(run(parser, NAMES, sweep).failures))
 
 
 if __name__ == "__main__":

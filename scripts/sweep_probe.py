@@ -10,7 +10,7 @@ import sys
 
 import architectures
 import torch
-from sweeping import Result, guarded, parser_for, run, same_bits
+from sweeping import Result, disturbances, guarded, parser_for, run
 
 CAUSAL = next(
     names for (task, _), names in architectures.TASKS.items() if task == "CausalLM"
@@ -19,9 +19,7 @@ WITHOUT_ATTENTION = ("mamba", "mamba2", "rwkv")
 
 
 def step(example):
-    model, losses = architectures.train(example)
-    gradients = [each.grad for each in model.parameters()]
-    return losses, model.state_dict(), gradients, torch.get_rng_state()
+    return architectures.left_behind(*architectures.train(example))
 
 
 def take_mask_away(model):
@@ -38,12 +36,7 @@ def sweep(name, level="full"):
     example, result = architectures.build(name), Result()
     program = functools.partial(step, example)
     checked, findings, bugs = guarded(program, level, probe=True)
-    result.failures += [
-        f"{each.code}: {each.message}" for each in findings if each.severity != "note"
-    ]
-    result.failures += [f"a bug in torchsan{bug}" for bug in bugs]
-    if not same_bits(program(), checked):
-        result.failures.append(repr(checked) if isinstance(checked, Exception) else "differs")
+    result.failures += disturbances(program(), checked, findings, bugs)
     kind = "causal language models" if name in CAUSAL else "other models"
     result.counts[f"{kind} are silent and the same bit for bit"] += not result.failures
     result.counts["notes"] += sum(each.severity == "note" for each in findings)
@@ -59,9 +52,9 @@ def sweep(name, level="full"):
 
 
 def main():
-    parser = parser_for(__doc__, "model types such as llama, or layers such as GATConv")
-    names = {name: name for name in architectures.BUILDERS}
-    return int(bool(run(parser, names, lambda name, options: sweep(name)).failures))
+    parser = parser_for(__doc__, architectures.NAMES_ARE)
+    total = run(parser, architectures.BUILDERS, lambda name, options: sweep(name))
+    return int(bool(total.failures))
 
 
 if __name__ == "__main__":

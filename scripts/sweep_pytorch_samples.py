@@ -218,9 +218,8 @@ def sweep(info, most=None):
 def main():
     parser = parser_for(__doc__, "ops such as linalg.svd, or modules such as nn.Linear")
     parser.add_argument("--samples", type=int, help="at most so many for each op and dtype")
-    return int(
-        bool(run(parser, SUBJECTS, lambda info, options: sweep(info, options.samples)).failures)
-    )
+    total = run(parser, SUBJECTS, lambda name, options: sweep(SUBJECTS[name], options.samples))
+    return int(bool(total.failures))
 
 
 if __name__ == "__main__":

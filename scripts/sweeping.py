@@ -76,22 +76,35 @@ def _bits(leaf):
     return leaf.dtype, leaf.shape, flat.view(torch.uint8).numpy().tobytes()
 
 
+def disturbances(plain, checked, findings, bugs):
+    """How a guarded run of a healthy program differs from the plain one, in words."""
+    found = [f"{each.code}: {each.message}" for each in findings if each.severity != "note"]
+    found += [f"a bug in torchsan{bug}" for bug in bugs]
+    if not same_bits(plain, checked):
+        found.append(repr(checked) if isinstance(checked, Exception) else "differs")
+    return found
+
+
+def share_of(counts, right, wrong):
+    return counts[right] / max(counts[right] + counts[wrong], 1)
+
+
 def parser_for(description, names_are):
     parser = argparse.ArgumentParser(description=description.splitlines()[0])
     parser.add_argument("names", nargs="*", help=f"{names_are}; all if none is given")
     return parser
 
 
-def run(parser, subjects, sweep):
-    """Call `sweep(subject, options)` on each subject that is asked for, and print the totals."""
+def run(parser, names, sweep):
+    """Call `sweep(name, options)` for each of the names that is asked for, and print the totals."""
     options = parser.parse_args()
-    if unknown := set(options.names) - set(subjects):
+    if unknown := set(options.names) - set(names):
         parser.error(f"there is no {min(unknown)!r} in this sweep")
     warnings.simplefilter("ignore")
     gc.freeze()  # The libraries hold millions of objects, and each collection would visit them.
     total = Result()
-    for name in options.names or subjects:
-        result = sweep(subjects[name], options)
+    for name in options.names or names:
+        result = sweep(name, options)
         total.counts += result.counts
         total.failures += result.failures
         for failure in result.failures:
