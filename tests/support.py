@@ -22,6 +22,7 @@ IMPORTS_TORCH = re.compile(rb"^\s*(from|import) (\w+, )*torch\b", re.MULTILINE)
 PRELOADED = ("torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor")
 READ_AT_START = ("PYTHON", "PYTORCH", "TORCH", "_TORCHSAN", "OMP", "MKL", "CUDA", "LC_", "LANG")
 """A fork would not notice these variables."""
+both_levels = pytest.mark.parametrize("level", ["full", "watch"])
 
 
 @dataclass

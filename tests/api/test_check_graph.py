@@ -3,7 +3,7 @@ import warnings
 import dgl
 import pytest
 import torch
-from support import findings_of, mark
+from support import both_levels, findings_of, mark
 from torch_geometric.data import Batch, Data, TemporalData
 
 import torchsan
@@ -50,7 +50,7 @@ def test_dgl_batch_sizes_and_sparse_pointers():
     assert codes(matrix) == ["malformed-edges"]
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_under_a_guard_it_still_only_returns(level):
     def program():
         assert codes(Data(x=torch.ones(2, 1), edge_index=PATH)) == ["edge-out-of-range"]

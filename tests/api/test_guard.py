@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 import torch
-from support import error_of, findings_of, mark, trained
+from support import both_levels, error_of, findings_of, mark, trained
 from torch import nn
 
 import torchsan
@@ -312,7 +312,7 @@ def test_an_index_error_that_ends_a_for_loop_is_a_note():
     assert [finding.severity for finding in findings_of(lambda: list(Rows()))] == ["note"]
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_a_model_on_the_meta_device_trains_in_silence(level, capsys):
     model = nn.Linear(2, 1, device="meta")
 

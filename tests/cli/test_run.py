@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from support import cli, mark
+from support import both_levels, cli, mark
 
 BAD_ID = """
 import torch
@@ -253,7 +253,7 @@ def test_bad_input_is_refused_before_the_run(tmp_path, arguments, settings, word
     assert "Traceback" not in outcome.stderr
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_rescue_says_when_it_will_save_nothing(tmp_path, level):
     (tmp_path / "fine.py").touch()
     outcome = cli(tmp_path, "run", "--level", level, "--rescue", "saved", "fine.py")

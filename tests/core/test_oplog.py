@@ -9,14 +9,14 @@ import simulated
 import torch
 import torch.nn.functional as F
 from checks.index.rows import ROWS
-from support import error_of, findings_of, mark, sampled, trained
+from support import both_levels, error_of, findings_of, mark, sampled, trained
 from torch import nn
 
 import torchsan
 from torchsan._compat import devices
 from torchsan.core import oplog
 
-LEVELS = pytest.mark.parametrize("level", ["full", "watch"])
+LEVELS = both_levels
 
 
 DEVICES = {"sim": pytest.mark.simulated, "cpu": pytest.mark.slow, "cuda": pytest.mark.gpu}

@@ -5,12 +5,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import error_of, findings_of, mark
+from support import both_levels, error_of, findings_of, mark
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LEVELS = pytest.mark.parametrize("level", ["full", "watch"])
+LEVELS = both_levels
 SAMPLES, BATCH = 500, 4
 
 

@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import error_of, findings_of, mark, trained
+from support import both_levels, error_of, findings_of, mark, trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-both_levels = pytest.mark.parametrize("level", ["full", "watch"])
 
 
 class Net(nn.Module):

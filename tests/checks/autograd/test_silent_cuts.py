@@ -6,12 +6,12 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from support import findings_of, mark, trained
+from support import both_levels, findings_of, mark, trained
 from torch import nn
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore"),
-    pytest.mark.parametrize("level", ["full", "watch"]),
+    both_levels,
 ]
 
 

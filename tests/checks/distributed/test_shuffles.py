@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from support import findings_of, mark
+from support import both_levels, findings_of, mark
 from torch.utils.data import DataLoader, DistributedSampler
 
 DATA = torch.randn(24, 2)
@@ -33,7 +33,7 @@ def then_evaluated(epoch):
     list(loader())
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 @pytest.mark.parametrize("data", [DATA, list(DATA)], ids=["tensor", "list"])
 def test_the_same_order_twice(level, data):
     [finding] = findings_of(lambda: train(loader(data), loader(data)), level=level)

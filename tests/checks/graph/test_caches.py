@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import error_of, findings_of, mark
+from support import both_levels, error_of, findings_of, mark
 from torch_geometric import nn as gnn
 from torch_geometric.utils import to_torch_csr_tensor
 
@@ -19,7 +19,7 @@ def feed(layer, *graphs):
         layer(torch.ones(3, 2), edge_index=edges)  # culprit
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 @pytest.mark.parametrize("name", LAYERS)
 def test_other_edges_on_as_many_nodes_are_a_warning(name, level):
     (finding,) = findings_of(lambda: feed(LAYERS[name](True), RING, STAR), level=level)

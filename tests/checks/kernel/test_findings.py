@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from support import error_of, findings_of, mark
+from support import both_levels, error_of, findings_of, mark
 
 import torchsan
 from torchsan.checks.kernel import refusals
@@ -52,7 +52,7 @@ ROWS = [
 ]
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 @pytest.mark.parametrize(("tensor", "call", "words"), ROWS, ids=[row[2] for row in ROWS])
 def test_a_missing_kernel_is_named_at_its_line(tensor, call, words, level):
     with pytest.raises(Exception) as plain:
@@ -93,7 +93,7 @@ def test_the_wordings_of_other_devices(message, words):
     assert words in statement(locate(refusals.read(RuntimeError(message)), None, []))
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 @pytest.mark.parametrize(
     "call",
     [

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import cli, error_of, mark, sampled
+from support import both_levels, cli, error_of, mark, sampled
 from torch import nn
 
 from torchsan.logs import allocations
@@ -72,7 +72,7 @@ def test_a_device_error_in_a_run(cause, text):
     assert (finding.details["cause"], finding.details["allocator"]["capacity"]) == (cause, 16 * GIB)
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_one_huge_request(level):
     def program():
         model = nn.Linear(512, 512)
@@ -97,7 +97,7 @@ def test_one_huge_request(level):
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_a_leak_that_fills_the_host(run, level):
     source = """
         import resource, torch

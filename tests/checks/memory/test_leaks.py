@@ -6,14 +6,13 @@ from collections import deque
 
 import pytest
 import torch
-from support import findings_of, mark, sampled, trained
+from support import both_levels, findings_of, mark, sampled, trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torchsan.checks.memory import census
 from torchsan.checks.memory.usage import Usage
 
-both_levels = pytest.mark.parametrize("level", ["full", "watch"])
 TURNS = 33
 MIB = 1 << 20
 

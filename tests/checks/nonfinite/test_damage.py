@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support import error_of, findings_of, mark, trained
+from support import both_levels, error_of, findings_of, mark, trained
 from torch import nn
 
 import torchsan
@@ -144,7 +144,7 @@ def scaled_steps(loss, steps, **options):
     return scaler.get_scale()
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 @pytest.mark.parametrize("fused", [False, True])
 def test_steps_that_a_scaler_skips_are_healthy(level, fused):
     with torchsan.guard(level=level) as run:

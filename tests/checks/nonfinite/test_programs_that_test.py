@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import error_of, findings_of, mark
+from support import both_levels, error_of, findings_of, mark
 from torch import nn
 
 import torchsan
@@ -22,7 +22,7 @@ def train(skips):
             optimizer.step()
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 @pytest.mark.parametrize(
     "skips",
     [
@@ -62,7 +62,7 @@ def test_a_loop_that_scales_its_own_loss_and_tests_the_norm_is_healthy():
     assert [finding for finding in findings_of(program) if finding.severity != "note"] == []
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_a_program_that_exits_at_a_bad_loss_is_told_the_line(level):
     class Model(nn.Linear):
         def forward(self, x):

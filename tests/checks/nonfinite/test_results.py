@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.stats import rankdata
-from support import error_of, mark, trained
+from support import both_levels, error_of, mark, trained
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -111,7 +111,7 @@ def test_an_inf_from_before_the_guard_is_not_called_deliberate():
     assert ("already held -inf" in finding.message, finding.origin) == (True, None)
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_a_batch_with_no_samples_is_no_fault(level):
     model = nn.Linear(1, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support import error_of, findings_of, mark
+from support import both_levels, error_of, findings_of, mark
 from torch import nn
 
 import torchsan
@@ -245,7 +245,7 @@ def test_a_cast_that_saturates_is_a_warning():
     assert (finding.severity, finding.details["limit"]) == ("warning", 448)
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_a_refused_constant_keeps_its_exception(level):
     def program():
         half(1, 2).masked_fill(torch.tensor([True, False]), -1e9)  # culprit

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from support import mark, sampled
+from support import both_levels, mark, sampled
 
 import torchsan
 
@@ -442,7 +442,7 @@ def test_a_history_comes_back_from_a_worker(run, level, lengths):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_in_lightning(findings, level):
     source = """
         import lightning
@@ -462,7 +462,7 @@ def test_in_lightning(findings, level):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_in_the_trainer(findings, level, tmp_path):
     source = f"""
         import transformers as hf

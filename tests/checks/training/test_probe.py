@@ -3,11 +3,10 @@
 import random
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 from checks.training.tables import Programs, fit
-from support import findings_of
+from support import both_levels, findings_of
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -164,7 +163,7 @@ def test_what_may_be_time_first_is_a_note():
     assert findings_of(program) == []
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_it_leaves_everything_as_it_was(level, capsys):
     def middle(net, h):
         print("forward")

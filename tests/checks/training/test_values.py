@@ -1,10 +1,9 @@
 """The input of a loss, masks, and markers that are used as indices."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 from checks.training.tables import Programs, batch, fit, mlp
-from support import findings_of, mark
+from support import both_levels, findings_of, mark
 from torch import nn
 
 programs = Programs()
@@ -258,7 +257,7 @@ class Chances(nn.Linear):
         return super().forward(x).softmax(1)  # culprit
 
 
-@pytest.mark.parametrize("level", ["full", "watch"])
+@both_levels
 def test_both_lines_are_named_inside_a_model(level):
     def program():
         with_loss(lambda out, y: F.cross_entropy(out, y), Chances(4, 3))  # origin
