@@ -33,7 +33,7 @@ class Settings:
     ignore: tuple[str, ...] = ()
     pdb: bool = False
     rescue: str | None = None
-    opening_ops: int = 10_000
+    opening_ops: int = 3_000
     hang_timeout: float = 60
     strict: bool = False
     probe: bool = False

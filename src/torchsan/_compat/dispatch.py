@@ -26,6 +26,7 @@ without_torch_function = torch._C.DisableTorchFunction
 item = torch._C.TensorBase.item
 """Without the patch that `watch` puts on `Tensor.item`."""
 tolist = torch._C.TensorBase.tolist
+has_storage = torch._C._has_storage
 mode_count = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 """False inside an op, where the tracer records nothing."""

@@ -20,6 +20,7 @@ _MODULE = "torch.nn:Module"
 CORE = (
     *_of("torch:_C", "_DisableTorchDispatch _len_torch_dispatch_stack _set_grad_enabled"),
     *_of("torch:_C", "_current_graph_task_id _current_autograd_node _dispatch_keys _is_tracing"),
+    "torch:_C._has_storage",
     *_of("torch:_C._functorch", "is_functorch_wrapped_tensor is_legacy_batchedtensor"),
     *_of("torch:Tensor", "_base _is_zerotensor _values _version"),
     "torch:_is_functional_tensor",
@@ -49,7 +50,6 @@ MODE = (
     *_of("torch:_C", "_dispatch_tls_is_dispatch_key_excluded _dispatch_keyset_full_after"),
     *_of("torch:_C", "_dispatch_tls_set_dispatch_key_excluded _get_dispatch_stack_at"),
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
-    "torch:_C._get_dispatch_stack_at",
     "torch.autograd:_get_sequence_nr",
     "torch.autograd.graph:Node._sequence_nr",
     "torch.autograd:Variable._execution_engine",

@@ -152,7 +152,10 @@ class OpInfo:
         return [tensor for name in names for tensor in tensors_in(bound.get(name))]
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        bound = dict(zip(self.parameters, args))  # noqa: B905  # The keyword would double its time.
+        if kwargs:
+            bound.update(kwargs)
+        return bound
 
     def single_calls(self, bound: dict[str, Any]) -> list[dict[str, Any]]:
         """The arguments of each op that a foreach op runs. Any other op is one call."""

@@ -8,17 +8,24 @@ from torch import Tensor
 
 from torchsan._compat.dispatch import PLAIN_CLASSES, stored_values
 
+WITHOUT_TENSORS = frozenset(
+    (int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout)
+)
+_SEQUENCES = (list, tuple)
+_CONTAINERS = (*_SEQUENCES, Mapping)
+
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in an argument or result, through lists, tuples and dicts."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        for item in value.values():
-            yield from tensors_in(item)
+    elif isinstance(value, _CONTAINERS):
+        for item in value if isinstance(value, _SEQUENCES) else value.values():
+            kind = type(item)
+            if kind is Tensor:
+                yield item
+            elif kind not in WITHOUT_TENSORS:
+                yield from tensors_in(item)
 
 
 def base_of(tensor: Tensor) -> Tensor:

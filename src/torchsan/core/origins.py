@@ -52,7 +52,10 @@ class Origins:
 
     def of(self, tensor: Tensor, value: float | None = None) -> Origin | None:
         """Where `value` in `tensor` was made, if that is certain."""
-        return choose(self.makers(tensor), value)
+        makers = self.makers(tensor)
+        if len(makers) == 1 and not makers[0].unread:
+            return makers[0] if makers[0].site.has_location else None
+        return choose(makers, value)
 
     def site_of(self, tensor: Tensor, value: float | None = None) -> Site | None:
         origin = self.of(tensor, value)
@@ -116,7 +119,7 @@ class Origins:
         if tensor.is_floating_point() and tensor.numel() > MOST_MEASURED:
             return None, None
         try:
-            low, high = (end.item() for end in tensor.aminmax())
+            low, high = map(dispatch.item, tensor.aminmax())
         except RuntimeError:  # Complex and some narrow dtypes have no order.
             return None, None
         return (None, None) if math.isnan(low) else (low, high)

@@ -29,7 +29,7 @@ def is_own(file: str) -> bool:
     return file.startswith(_OWN)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 15)  # A census asks for each imported module.
 def is_library(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(_TYPED_IN)

@@ -30,19 +30,30 @@ class Output(NamedTuple):
 class Call:
     """One call of an op. A rule must not keep it, as that would keep its tensors alive."""
 
-    __slots__ = ("args", "before", "info", "kwargs", "result", "results", "site", "values")
+    __slots__ = (
+        "_bound",
+        "args",
+        "before",
+        "info",
+        "kwargs",
+        "result",
+        "results",
+        "site",
+        "values",
+    )
 
     def __init__(self, info: OpInfo, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.info = info
         self.args = args
         self.kwargs = kwargs
+        self._bound: dict[str, Any] | None = None
         self.before: Tensor | None = None
         """A copy of the argument that the op overwrites, if a rule has made one."""
         self.result: Any = None
         self.values: Tensor | None = None
         """The result, if it is one new strided tensor. Nearly every op gives that."""
         self.results: Sequence[Tensor] | None = None
-        """The tensors of `outputs`, if all are plain and new, or if it only overwrites `self`."""
+        """The tensors of `outputs`, if all are plain and new, or if it gives only `self` back."""
         self.site: Site | None = None
         """None in a backward pass, where few rules need it: ask `Sites.here`."""
 
@@ -52,11 +63,16 @@ class Call:
 
     @property
     def bound(self) -> dict[str, Any]:
-        return self.info.bind(self.args, self.kwargs)
+        if self._bound is None:
+            self._bound = self.info.bind(self.args, self.kwargs)
+        return self._bound
 
     def outputs(self) -> list[Output]:
         """The new tensors, then those written in place. Those that cannot be read are left out."""
         info, bound = self.info, self.bound
+        if self.results is not None:
+            in_place = bool(info.written)
+            return [Output(t, t, bound, in_place, not n) for n, t in enumerate(self.results)]
         written = info.written_tensors(bound)
         results = list(tensors_in(self.result))[: info.real_results]
         fresh = [tensor for tensor in results if not any(tensor is each for each in written)]

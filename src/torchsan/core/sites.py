@@ -66,9 +66,15 @@ class Site:
     @cached_property
     def _blamed(self) -> tuple[CodeType, int] | None:
         """The user's innermost frame; if all the code is installed, the innermost not torch's."""
-        users = (each for each in self._shown if not places.is_library(each[0].co_filename))
-        others = (each for each in self._shown if not places.is_in("torch", each[0].co_filename))
-        return next(users, None) or next(others, None)
+        users = (each for each in self._frames if not places.is_library(each[0].co_filename))
+        return next(users, None) or next(
+            (each for each in self._shown if not places.is_in("torch", each[0].co_filename)), None
+        )
+
+    @property
+    def has_location(self) -> bool:
+        """Cheaper than `location`, which reads the source. A site from another process has that."""
+        return (self._blamed if self._frames else self.location) is not None
 
     @cached_property
     def stack(self) -> tuple[Place, ...]:

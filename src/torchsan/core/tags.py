@@ -25,7 +25,9 @@ class Tag(Generic[T]):
         """Whether some storages got it from another process, or from an earlier session."""
 
     def get(self, tensor: Tensor) -> T | None:
-        values = dispatch.stored_values(tensor)
+        # A storage that holds no numbers was given no fact, so that need not be asked.
+        is_direct = type(tensor) in dispatch.PLAIN_CLASSES and dispatch.has_storage(tensor)
+        values = tensor if is_direct else dispatch.stored_values(tensor)
         return None if values is None else getattr(values.untyped_storage(), self.attribute, None)
 
     def set(self, tensor: Tensor, fact: T) -> None:

@@ -1,5 +1,6 @@
 """Sees every op: runs the rules that are filed under it, and notes where it ran."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd, dispatch, needs, ops, reentry
-from torchsan._compat.tensors import is_plain, is_whole
+from torchsan._compat.tensors import WITHOUT_TENSORS, is_plain, is_whole
 from torchsan.core.events import Ending
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call, Check, Kernel, Route
@@ -42,8 +43,8 @@ class _Route:
         self.may_call_others = self.decomposes or not (info.is_idle or info.is_pointwise)
         self.stays_real = info.name in ops.REAL_INSIDE and op.namespace == "aten"
         self.gives_new = not (info.written or info.is_foreach or info.is_arrival or info.is_idle)
-        self.overwrites_self = info.written == ("self",) and not (
-            info.is_foreach or info.is_arrival or info.is_idle
+        self.gives_self = info.name == "lift_fresh" or (
+            info.written == ("self",) and not (info.is_foreach or info.is_arrival or info.is_idle)
         )
         self.moves_first = self.gives_new and info.moved == info.parameters[:1]
         kernel: Kernel = dispatch.raw_call(op)
@@ -139,7 +140,9 @@ class _Mode(dispatch.BottomMode):
                 results = result[: info.real_results]
                 results = [each for each in results if each is not None]  # type: ignore[assignment]
                 call.results = results if all(map(is_plain, results)) else None
-        elif route.overwrites_self and result is call.args[0] and is_plain(result):
+            elif type(result) in WITHOUT_TENSORS:
+                call.results = ()
+        elif route.gives_self and result is call.args[0] and is_plain(result):
             call.results = (result,)
         if route.has_site:
             call.site = site = monitor.sites.live(3)
@@ -171,7 +174,7 @@ class _Mode(dispatch.BottomMode):
 
     def _run_before(self, checks: Sequence[Check], call: Call) -> None:
         try:
-            with dispatch.without_modes():
+            with dispatch.without_modes() if dispatch.mode_count() else _AS_IT_IS:
                 for check in checks:
                     check(call)
         except SanitizerError:
@@ -200,4 +203,5 @@ class _Mode(dispatch.BottomMode):
 
 _graph_task_id, _is_grad_enabled = autograd.graph_task_id, torch.is_grad_enabled
 _PLAIN = object()
+_AS_IT_IS = contextlib.nullcontext()
 _COMPLEX = frozenset((torch.complex32, torch.complex64, torch.complex128))

@@ -24,8 +24,11 @@ from torchsan.core.sites import Site
 from torchsan.findings import Phase, SanitizerError, catalogue
 
 CHECKED = "indexing op"
-REFUSING_ON_CPU = ("aten.embedding.default", "aten.nll_loss_forward.default")
-"""Each step runs these, and their CPU kernels test every index: `watch` waits for them to refuse."""
+REFUSING_ON_CPU = (
+    *("aten.embedding.default", "aten.nll_loss_forward.default", "aten.index.Tensor"),
+    *("aten.gather.default", "aten.index_select.default"),
+)
+"""These are common, write to no operand, and test every index: `watch` waits for them to refuse."""
 
 
 def install(monitor: Monitor) -> None:

@@ -111,9 +111,12 @@ class Leaks:
         monitor, tensor = self._monitor, event.tensor
         if monitor.scaling or event.to == "file" or not tensor.is_floating_point():
             return
-        trace, values = monitor.part(Tracker).of(tensor), dispatch.stored_values(tensor)
+        values = dispatch.stored_values(tensor)
         if values is None or self._was_tested or monitor.thread.in_optimizer:
             return
+        if measuring.looks_finite(values):
+            return
+        trace = monitor.part(Tracker).of(tensor)
         if trace and not trace.is_guess and (monitor.sees_ops or not _has_16_bits(self._tape)):
             return
         if NAN not in measuring.measured("", values).holds:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from torchsan._compat import autograd, dispatch
 from torchsan._compat.ops import OpInfo
-from torchsan._compat.tensors import base_of
+from torchsan._compat.tensors import WITHOUT_TENSORS, base_of
 from torchsan.core.batches import Batch
 from torchsan.core.monitor import Monitor
 from torchsan.core.random_state import RandomState
@@ -35,7 +35,6 @@ KEPT_WITHOUT_TRAINING = 2
 TRIALS, TRIAL_EVERY = 2, 100
 
 Kind = Literal["batch", "call", "op", "backward"]
-_PLAIN = frozenset((int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout))
 
 
 @dataclass(eq=False, slots=True)
@@ -294,7 +293,7 @@ class Tape:
 
     def _named(self, value: Any, entry: Entry) -> Any:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in WITHOUT_TENSORS:
             return value
         if isinstance(value, Tensor):
             return self._named_tensor(value, entry)

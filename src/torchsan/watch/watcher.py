@@ -51,6 +51,7 @@ class Watcher:
         self._eager = ExitStack()
         self._always_full = monitor.sees_ops
         self._full_until = monitor.settings.opening_ops if monitor.session.has_opening else 0
+        self._has_called = False
         self._wanted_until = 0
         self._steps_in_full = False
 
@@ -102,6 +103,10 @@ class Watcher:
 
     def _call_starts(self, event: events.CallStarts) -> None:
         function, args, kwargs, is_backward = event
+        if not self._has_called:
+            # Preparing the data and the model must not use up the opening.
+            self._has_called = True
+            self._full_until += self._monitor.ops_seen if self._full_until else 0
         if self._monitor.sees_ops:
             self._set_level()
         if not self._tape.is_open() or self._is_capturing():

@@ -198,7 +198,7 @@ class Cuts:
                 node = autograd.sequence_number(made_by)
         elif cuts[0].kind == "detach" and cuts[0].site.line == site.line:
             cuts = (cuts[0]._replace(kind=kind), *cuts[1:])
-        self.trips.reads.append(Read(value, site, cuts, node))
+        self.trips.note_read(Read(value, site, cuts, node))
 
     def _arrived(self, call: Call) -> None:
         tensor, site = call.result, call.site

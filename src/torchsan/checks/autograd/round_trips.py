@@ -1,6 +1,6 @@
 """Links a tensor that is made from Python or NumPy numbers to the tensors that these were read from."""
 
-from collections import deque
+from collections import Counter, deque
 from typing import NamedTuple
 
 from torch import Tensor
@@ -44,11 +44,23 @@ class RoundTrips:
         self._monitor = monitor
         self.reads: deque[Read] = deque(maxlen=MOST_NUMBERS)
         """Since the last backward pass."""
+        self._values: Counter[float | None] = Counter()
+        """Of `reads`, so that a new tensor need not be compared with each."""
         self._scalars: deque[_Scalars] = deque(maxlen=MOST_NUMBERS)
         self._first_node = autograd.next_sequence_number()
 
+    def note_read(self, read: Read) -> None:
+        if len(self.reads) == MOST_NUMBERS:
+            oldest = self.reads[0].value
+            self._values[oldest] -= 1
+            if not self._values[oldest]:
+                del self._values[oldest]
+        self.reads.append(read)
+        self._values[read.value] += 1
+
     def start_anew(self) -> None:
         self.reads.clear()
+        self._values.clear()
         self._scalars.clear()
         self._first_node = autograd.next_sequence_number()
 
@@ -85,7 +97,8 @@ class RoundTrips:
     def _by_value(self, values: set[float], site: Site) -> Marks:
         # A whole number may well be equal by chance.
         telling = {value for value in values if not value.is_integer()}
-        cuts = [cut for read in self.reads if read.value in telling for cut in read.cuts]
+        reads = () if self._values.keys().isdisjoint(telling) else self.reads
+        cuts = [cut for read in reads if read.value in telling for cut in read.cuts]
         for scalars in () if cuts else self._scalars:
             own = set(dispatch.tolist(scalars.values.flatten()))
             cut = Cut("number", site, "", scalars.site, scalars.weights)

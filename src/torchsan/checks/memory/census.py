@@ -61,9 +61,9 @@ def _scopes(frames: list[types.FrameType]) -> Iterator[tuple[str, list[Named]]]:
         yield "", list(frame.f_globals.items())
         yield frame.f_code.co_name, _variables(frame)
     for name, module in list(sys.modules.items()):
-        names = _attributes(module)
-        if isinstance(file := names.get("__file__"), str) and not places.is_library(file):
-            yield "", [(f"{name}.{key}", value) for key, value in names.items()]
+        file = _attributes(module).get("__file__")
+        if isinstance(file, str) and not places.is_library(file):
+            yield "", [(f"{name}.{key}", value) for key, value in _items_of(module)]
     for frame in frames:
         file = frame.f_code.co_filename
         if frame not in own and not (places.is_own(file) or places.is_in("_pytest", file)):
@@ -88,7 +88,12 @@ def _attributes(value: Any) -> dict[str, Any]:
         found = object.__getattribute__(value, "__dict__")
     except Exception:
         return {}
-    return dict(found) if type(found) is dict else {}
+    return found if type(found) is dict else {}
+
+
+def _items_of(value: Any) -> list[Named]:
+    """A copy, as another thread may add an attribute."""
+    return list(_attributes(value).items())
 
 
 def _parts(name: str, value: Any) -> list[Named]:
@@ -114,7 +119,7 @@ def _parts(name: str, value: Any) -> list[Named]:
         return [(f"{name}.{key}", item) for key, item in names.items()]
     if issubclass(kind, _CLOSED) or str(kind.__module__).startswith("torchsan"):
         return []
-    named = [(f"{name}.{key}", item) for key, item in _attributes(value).items()]
+    named = [(f"{name}.{key}", item) for key, item in _items_of(value)]
     # Slots, bound methods, generators and caches that are written in C.
     return named + [
         (name, item) for item in gc.get_referents(value) if not (named and type(item) is dict)

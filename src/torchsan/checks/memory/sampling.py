@@ -11,6 +11,8 @@ from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
 
 STRIDE = 8
+CLOSE_TURNS, LATE_STRIDE = 128, 64
+"""A leak of large tensors shows in the first turns of a loop. After those a reading is rarer."""
 FIRST_RISE = 2 << 20
 GROWTH = 1.5
 """Each census waits for a rise that is so much larger, so a run has few of them."""
@@ -24,6 +26,8 @@ class Sampling:
         self._monitor = monitor
         self._leaks = leaks
         self._turns = self._backward_passes = self._samples = 0
+        self._idle_turns = 0
+        """Since the last backward pass."""
         self._layers: set[int] = set()
         """Those that have run in this turn."""
         self._lowest: dict[str, int] = {}
@@ -39,7 +43,7 @@ class Sampling:
         return Moment(self._turns, self._backward_passes, self._monitor.session.step)
 
     def _backward_ended(self, event: events.BackwardEnded) -> None:
-        self._backward_passes += 1
+        self._backward_passes, self._idle_turns = self._backward_passes + 1, 0
         self._turn(STRIDE if self._backward_passes < 128 else 2 * STRIDE)
 
     def _layer_ran(self, call: Call) -> None:
@@ -52,7 +56,8 @@ class Sampling:
 
     def _ran(self, layer: int) -> None:
         if layer in self._layers:
-            self._turn(STRIDE)
+            self._idle_turns += 1
+            self._turn(STRIDE if self._idle_turns < CLOSE_TURNS else LATE_STRIDE)
         self._layers.add(layer)
 
     def _turn(self, stride: int) -> None:

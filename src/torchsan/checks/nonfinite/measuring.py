@@ -27,7 +27,9 @@ def is_finite(tensor: Tensor) -> bool:
 
 def looks_finite(values: Tensor) -> bool:
     """A sum can overflow on finite values, so False needs confirming."""
-    return cmath.isfinite(values.sum().item()) if values.dtype in SUMMED else is_finite(values)
+    if values.dtype not in SUMMED:
+        return is_finite(values)
+    return cmath.isfinite(dispatch.item(values.sum() if values.dim() else values))
 
 
 def has_finite(tensor: Tensor) -> bool:

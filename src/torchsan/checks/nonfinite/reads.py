@@ -126,8 +126,8 @@ class Reads:
         if not (self._tracker.may_have_traces or self._monitor.log.waiting):
             return
         if is_test(call):
-            with self._monitor.checking():
-                for tensor in tensors_in([call.args[0], call.bound.get("other")]):
+            for tensor in filter(self._monitor.log.slots.get, tensors_in(call.args[:2])):
+                with self._monitor.checking():
                     self._tracker.if_traced(
                         tensor, functools.partial(self._tested, _is_loss(tensor))
                     )
@@ -159,7 +159,7 @@ class Reads:
 
 
 def is_test(call: Call) -> bool:
-    other = call.bound.get("other")
+    other = call.args[1] if len(call.args) > 1 else None
     is_inf = isinstance(other, float) and math.isinf(other)
     return call.info.name in TESTS or other is call.args[0] or is_inf
 

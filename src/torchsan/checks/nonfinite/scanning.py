@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from torchsan._compat import dispatch
 from torchsan._compat.ops import CASTS, OpInfo
 from torchsan._compat.tensors import is_plain
 from torchsan.checks.nonfinite import measuring
 from torchsan.checks.nonfinite.tracker import Tracker
 from torchsan.checks.nonfinite.writes import Writes
 from torchsan.core.monitor import Monitor
+from torchsan.core.oplog import OpLog
 from torchsan.core.origins import UNKNOWN
 from torchsan.core.ranges import FLOATS
 from torchsan.core.rules import Call, Output
@@ -55,6 +57,8 @@ class Scanner:
     def _scan(self, call: Call) -> None:
         # Nearly every op ends here, so this path is written out.
         results, info = call.results, call.info
+        if info.is_arrival and results and not _is_small_array(results[0], self._log):
+            results = None
         if results and self._log.defers(results[0]):
             self._log.record(call, results)
             if info.written and results[0].dtype in FLOATS:
@@ -71,7 +75,7 @@ class Scanner:
                     continue
                 if dtype not in measuring.SUMMED:
                     break
-                total = values.sum().item()
+                total = dispatch.item(values.sum() if values.dim() else values)
                 if not cmath.isfinite(total):
                     if total == -cmath.inf and self._tracker.repeats_mask(call):
                         return
@@ -111,6 +115,10 @@ class Scanner:
                 self._tracker.follow_now(call, output)
         if output.in_place:
             self._writes.judge(output.tensor, call.before)
+
+
+def _is_small_array(values: Tensor, log: OpLog) -> bool:
+    return values.numel() <= LARGEST_ARRIVAL and not log.defers(values)
 
 
 def _is_finite(info: OpInfo) -> bool:

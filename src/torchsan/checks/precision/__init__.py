@@ -23,6 +23,7 @@ from torchsan.checks.precision.lost import NanCauses
 from torchsan.checks.precision.on_device import DeviceLooks
 from torchsan.checks.precision.rounded import RoundedIntegers
 from torchsan.checks.precision.runs import Observer, Run
+from torchsan.checks.precision.screening import dtypes_of, may_be_wanted
 from torchsan.checks.precision.shadow import Shadow
 from torchsan.checks.precision.sums import RunningSums, ScatteredSums
 from torchsan.checks.precision.wide_copies import WideCopies
@@ -96,7 +97,8 @@ class _Watcher:
 
     def around(self, info: OpInfo, kernel: Kernel) -> Kernel:
         copies, looks, float32 = self._copies.alive, self._looks, torch.float32
-        always = info.name in ops.CASTS or self._monitor.settings.shadow
+        name, shadow = info.name, self._monitor.settings.shadow
+        always = name in ops.CASTS or shadow
         matters = {"add": _may_count, "sub": self._arrivals.has_arrived}.get(info.name)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -108,6 +110,8 @@ class _Watcher:
                 and getattr(args[0], "dtype", None) is float32
                 and not (copies or always or (matters and matters(args[0])))
             ):
+                return kernel(*args, **kwargs)
+            if not (copies or shadow or may_be_wanted(name, dtypes_of(args, kwargs))):
                 return kernel(*args, **kwargs)
             if args and not copies and self._is_past_looking(info, args, kwargs):
                 return kernel(*args, **kwargs)

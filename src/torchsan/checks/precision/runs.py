@@ -26,7 +26,7 @@ class Run:
         self.name = info.name
         self.bound = info.bind(args, kwargs)
         self._positional = len(args)
-        self.operands = list(tensors_in([*args, *kwargs.values()]))
+        self.operands = list(tensors_in([*args, *kwargs.values()] if kwargs else args))
         self.dtypes = {operand.dtype for operand in self.operands}
         """Of the operands, and the one that is asked for."""
         if (asked := self.bound.get("dtype")) is not None:
@@ -62,7 +62,8 @@ class Run:
         self.outputs = self._outputs(self.bound, result)
 
     def carries(self, kinds: Kinds) -> bool:
-        return any(isinstance(each.cause, kinds) for each in self.carried.values())
+        carried = self.carried.values()
+        return bool(carried) and any(isinstance(each.cause, kinds) for each in carried)
 
     def causes(self, kind: type[Cause]) -> list[Cause]:
         return [each.cause for each in self.carried.values() if isinstance(each.cause, kind)]

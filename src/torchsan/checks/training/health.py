@@ -1,7 +1,8 @@
 """For a report: the loss, gradient norm, rate and size of the updates, over the whole run."""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,9 +23,8 @@ class Health:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._gap = 1
-        self._before: list[tuple[str, Tensor, Tensor]] | None = None
-        """Each layer's name, a view of some of its weights, and their copy."""
-        self._names: dict[int, str] = {}
+        self._before: tuple[dict[str, Tensor], list[Tensor]] | None = None
+        """For each layer a view of some of its weights; and their copies."""
         self._numbers: list[int] = []
         """For each row, which update of its optimizer it is."""
         self._optimizers = 0
@@ -36,22 +36,15 @@ class Health:
         if run.of(event.optimizer).updates % self._gap or self._before is not None:
             return
         parameters = optimizers.parameters(event.optimizer)
-        if run.looks or not self._names:
-            self._names = run.names()
-        # A layer's largest parameter stands for it.
-        layers: dict[str, Tensor] = defaultdict(lambda: torch.empty(0))
-        for place, parameter in enumerate(parameters):
-            name = self._names.get(id(parameter), f"parameter {place}")
-            layer = name.rpartition(".")[0] or name.removesuffix("bias").removesuffix("weight")
-            values = readable_values(parameter)
-            if values is None or not values.is_floating_point():
-                continue
-            if values.numel() > layers[layer].numel():
-                layers[layer] = values.detach()
-        chosen = [each for each in layers.items() if each[1].numel()]
-        chosen = chosen[:: math.ceil(len(chosen) / MOST_LAYERS) or 1]
-        views = [(name or "model", _sample(values)) for name, values in chosen]
-        self._before = [(name, view, view.clone()) for name, view in views]
+        chosen = run.of(event.optimizer).state(_Layers)
+        if run.looks or chosen.count != len(parameters):
+            chosen.count, chosen.places = len(parameters), _largest_of_layers(run, parameters)
+        views = {
+            name: _sample(values)
+            for name, place in chosen.places.items()
+            if (values := _floats_of(parameters[place])) is not None
+        }
+        self._before = views, [view.to(torch.float32, copy=True) for view in views.values()]
 
     def _after_update(self, event: events.UpdateEnded) -> None:
         before, self._before = self._before, None
@@ -61,8 +54,7 @@ class Health:
         known = run.of(event.optimizer)
         if _Number not in known.states:
             known.states[_Number], self._optimizers = self._optimizers, self._optimizers + 1
-        sizes = [_sizes(view.float(), old.float()) for _, view, old in before]
-        pairs = torch.stack([each.to(sizes[0].device) for each in sizes]).tolist() if sizes else []
+        views, copies = before
         last = session.history[-1] if session.history else {}
         row: dict[str, Any] = {
             "step": session.step - 1,
@@ -72,7 +64,7 @@ class Health:
             "lr": rate_of(event.optimizer),
             "update_ratios": {
                 name: float(f"{moved / size:.3g}")
-                for (name, _, _), (moved, size) in zip(before, pairs, strict=True)
+                for name, moved, size in zip(views, *_sizes(views.values(), copies), strict=True)
                 if size
             },
         }
@@ -92,9 +84,38 @@ class _Number:
     """The key of an optimizer's number, counted in the order of their first updates."""
 
 
+@dataclass
+class _Layers:
+    count: int = -1
+    """Of the optimizer's parameters."""
+    places: dict[str, int] = field(default_factory=dict)
+
+
+def _largest_of_layers(run: Run, parameters: list[Tensor]) -> dict[str, int]:
+    """A layer's largest parameter stands for it. Gives its place among `parameters`."""
+    names, layers = run.names(), dict[str, tuple[int, int]]()
+    for place, parameter in enumerate(parameters):
+        name = names.get(id(parameter), f"parameter {place}")
+        layer = name.rpartition(".")[0] or name.removesuffix("bias").removesuffix("weight")
+        values = _floats_of(parameter)
+        if values is not None and values.numel() > layers.get(layer, (0, 0))[0]:
+            layers[layer] = values.numel(), place
+    chosen = list(layers.items())[:: math.ceil(len(layers) / MOST_LAYERS) or 1]
+    return {name or "model": place for name, (_, place) in chosen}
+
+
+def _floats_of(parameter: Tensor) -> Tensor | None:
+    values = readable_values(parameter)
+    return values.detach() if values is not None and values.is_floating_point() else None
+
+
 def _sample(values: Tensor) -> Tensor:
     """A view of evenly spread weights."""
-    flat = values.as_strided((values.numel(),), (1,)) if _is_dense(values) else values[..., :1]
+    count = values.numel()
+    if values.is_contiguous() or _is_dense(values):
+        gap = (count // SAMPLED_WEIGHTS) | 1
+        return values.as_strided((math.ceil(count / gap),), (gap,))
+    flat = values[..., :1]
     return flat[:: (len(flat) // SAMPLED_WEIGHTS) | 1] if flat.dim() == 1 else flat
 
 
@@ -105,5 +126,11 @@ def _is_dense(values: Tensor) -> bool:
     return span + 1 == values.numel()
 
 
-def _sizes(new: Tensor, old: Tensor) -> Tensor:
-    return torch.stack([torch.linalg.vector_norm(new - old), torch.linalg.vector_norm(old)])
+def _sizes(views: Iterable[Tensor], copies: list[Tensor]) -> tuple[list[float], list[float]]:
+    """The norms of the changes, and those of the weights before them."""
+    if not copies:
+        return [], []
+    changes = [view.float() - old for view, old in zip(views, copies, strict=True)]
+    norms, device = dispatch.norms(changes + copies), copies[0].device
+    read = dispatch.tolist(torch.stack([n if n.device == device else n.to(device) for n in norms]))
+    return read[: len(copies)], read[len(copies) :]
