@@ -130,6 +130,13 @@ def test_narrow_labels_and_ids_train_as_int64_ones_do():
     assert torch.equal(fixed(lambda: gradient(ids.to(torch.uint16), ids.int())), gradient(ids, ids))
 
 
+@pytest.mark.pristine
+def test_a_refusal_inside_a_composite_op_is_not_taken_for_a_mismatch():
+    labels = torch.tensor([1, 0], dtype=torch.int32)
+    found = findings_of(lambda: F.cross_entropy(torch.ones(2, 3), labels), fix=True)
+    assert [(each.family, each.severity, each.count) for each in found] == [("kernel", "note", 1)]
+
+
 def test_a_bad_id_behind_a_missing_kernel_is_found_and_not_repaired():
     finding = error_of(lambda: F.embedding(torch.tensor([7]).to(torch.uint16), MATRIX), fix=True)
     assert (finding.code, finding.details["value"]) == ("index-out-of-range", 7)

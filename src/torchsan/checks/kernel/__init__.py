@@ -3,7 +3,7 @@
 import functools
 
 from torchsan.checks.kernel import composites, ending, failures, target_rule
-from torchsan.core.events import ProgramFailed
+from torchsan.core.events import OperandsRefused, ProgramFailed
 from torchsan.core.monitor import Monitor
 
 
@@ -11,6 +11,7 @@ def install(monitor: Monitor) -> None:
     settings = monitor.settings
     monitor.rules.on_failure.append(functools.partial(failures.op_failed, monitor))
     monitor.events.subscribe(ProgramFailed, lambda event: ending.explain(monitor, event.error))
+    monitor.events.subscribe(OperandsRefused, lambda event: failures.is_for_composite(event.error))
     monitor.share(composites.override_to_report)
     if settings.fix:
         monitor.share(composites.override_to_repair)

@@ -67,9 +67,9 @@ def _catching(op: Any) -> Callable[[Kernel], Kernel]:
         @dispatch.uncompiled
         def caught(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             monitor = active()
-            if monitor is None or failures.thread.in_composite:
+            if monitor is None or failures.thread.composite:
                 return kernel(keys, *args, **kwargs)
-            failures.thread.in_composite = True
+            failures.thread.composite = op
             try:
                 return kernel(keys, *args, **kwargs)
             except Exception as error:
@@ -79,7 +79,7 @@ def _catching(op: Any) -> Callable[[Kernel], Kernel]:
                         return result
                 raise
             finally:
-                failures.thread.in_composite = False
+                failures.thread.composite = None
 
         return caught
 

@@ -18,8 +18,8 @@ from torchsan.findings import Remark
 
 
 class _ThisThread(threading.local):
-    in_composite = False
-    """An op further out will deal with a missing kernel, for all of its parts at once."""
+    composite: Any = None
+    """The op further out that will deal with a missing kernel, for all of its parts at once."""
 
 
 thread = _ThisThread()
@@ -28,12 +28,21 @@ _working: dict[tuple[str, Gap], list[torch.dtype]] = {}
 
 
 def op_failed(monitor: Monitor, call: Call, error: Exception) -> Any:
-    return NotImplemented if thread.in_composite else handle(monitor, call, error)
+    return NotImplemented if thread.composite else handle(monitor, call, error)
+
+
+def is_for_composite(error: Exception) -> bool:
+    """Whether the op further out will take this error, so that no other family should."""
+    return thread.composite is not None and _refusal(thread.composite, error) is not None
+
+
+def _refusal(op: Any, error: Exception) -> refusals.Refusal | None:
+    return refusals.read(error, getattr(op, "__name__", ""))
 
 
 def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
     """Gives the repaired result, or NotImplemented to let `error` through; or raises a finding."""
-    refusal = refusals.read(error, getattr(call.op, "__name__", ""))
+    refusal = _refusal(call.op, error)
     if refusal is None:
         return NotImplemented
     task = _task(call)
@@ -44,7 +53,7 @@ def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
     remarks = []
     if monitor.settings.fix:
         try:
-            with _with_index_checks(monitor):
+            with _with_index_checks(monitor, call.op):
                 repair = routes.repair(task, gap)
         except NoRoute as reason:
             remarks.append(Remark("not repaired", str(reason)))
@@ -61,14 +70,14 @@ def handle(monitor: Monitor, call: Call, error: Exception) -> Any:
 
 
 @contextlib.contextmanager
-def _with_index_checks(monitor: Monitor) -> Iterator[None]:
+def _with_index_checks(monitor: Monitor, op: Any) -> Iterator[None]:
     """The other route's kernel may be the first to read the program's indices."""
-    before = monitor.thread.in_check, thread.in_composite
-    monitor.thread.in_check, thread.in_composite = False, True
+    before = monitor.thread.in_check, thread.composite
+    monitor.thread.in_check, thread.composite = False, op
     try:
         yield
     finally:
-        monitor.thread.in_check, thread.in_composite = before
+        monitor.thread.in_check, thread.composite = before
 
 
 def _task(call: Call) -> Task:
