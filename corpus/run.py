@@ -1,8 +1,10 @@
 """Train with real libraries, plainly and at both levels, and compare weights, findings and cost."""
 
 import argparse
+import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -15,30 +17,61 @@ FOLDER = Path(__file__).with_name("programs")
 PROGRAMS = {path.stem: path for path in sorted(FOLDER.glob("*.py")) if path.stem != "common"}
 LEVELS = ("watch", "full")
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONHASHSEED": "0"}
+ENVIRONMENT["CORPUS_TAKES_TURNS"] = "1"
+TURN_SECONDS = 0.1
 
 
-def run(name: str, level: str | None) -> dict[str, Any]:
-    launcher = (
-        ["-m", "torchsan", "run", "--level", level, "--report", "report.json"] if level else []
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, *launcher, str(PROGRAMS[name])]
-        done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
-        report = Path(folder, "report.json")
+class Run:
+    """A program in a process of its own. It stops itself once its imports are done."""
+
+    def __init__(self, name: str, level: str | None, folder: Path) -> None:
+        options = ["--level", level, "--report", "report.json"]
+        launcher = ["-m", "torchsan", "run", *options] if level else []
+        self.folder = folder
+        folder.mkdir()
+        with open(folder / "stdout", "w") as out, open(folder / "stderr", "w") as err:
+            command = [sys.executable, *launcher, str(PROGRAMS[name])]
+            self.process = subprocess.Popen(
+                command, cwd=folder, env=ENVIRONMENT, stdout=out, stderr=err
+            )
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+
+    def take_turn(self) -> bool:
+        """Gives whether it needs another."""
+        self.process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(TURN_SECONDS)
+        self.process.send_signal(signal.SIGSTOP)
+        return self.process.returncode is None
+
+    def outcome(self) -> dict[str, Any]:
+        report, errors = self.folder / "report.json", (self.folder / "stderr").read_text()
         found = json.loads(report.read_text()) if report.exists() else {}
-    if done.returncode or "bug in torchsan" in done.stderr:
-        return {**found, "failure": done.stderr[-2000:]}
-    return {**found, **json.loads(done.stdout.splitlines()[-1])}
+        if self.process.returncode or "bug in torchsan" in errors:
+            return {**found, "failure": errors[-2000:]}
+        return {**found, **json.loads((self.folder / "stdout").read_text().splitlines()[-1])}
+
+
+def run(name: str, levels: list[str]) -> list[dict[str, Any]]:
+    """The plain outcome, then that of each level. They take turns, as a machine's speed drifts."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
+        runs = []
+        for level in (None, *levels):
+            runs.append(Run(name, level, Path(folder, level or "plain")))
+            undo.callback(runs[-1].process.kill)
+        unfinished = runs
+        while unfinished := [each for each in unfinished if each.take_turn()]:
+            pass
+        return [each.outcome() for each in runs]
 
 
 def judge(name: str, levels: list[str]) -> tuple[dict[str, float], bool]:
     """Prints the program's row and its findings. Gives its costs, and whether all is well."""
-    plain, costs, lines, is_well = run(name, None), {}, [], True
+    (plain, *outcomes), costs, lines, is_well = run(name, levels), {}, [], True
     if "failure" in plain:
         print(f"{name}: it fails without torchsan:\n{plain['failure']}", flush=True)
         return costs, False
-    for level in levels:
-        checked = run(name, level)
+    for level, checked in zip(levels, outcomes, strict=True):
         if "failure" in checked or checked["weights"] != plain["weights"]:
             is_well = False
             lines.append(f"  {level}: {checked.get('failure', 'the weights differ')}")

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import os
 import random
+import signal
 import time
 
 import numpy as np
@@ -15,6 +17,8 @@ WORDS = "the a cat dog bird sees likes finds near under red small old house tree
 @contextlib.contextmanager
 def training():
     """Gives a list for the modules whose weights are the result. Imports are not timed."""
+    if os.environ.get("CORPUS_TAKES_TURNS"):
+        signal.raise_signal(signal.SIGSTOP)
     random.seed(0), np.random.seed(0), torch.manual_seed(0)
     start, modules = time.process_time(), []
     yield modules

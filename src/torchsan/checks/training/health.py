@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan._compat import dispatch
 from torchsan._compat.tensors import readable_values
 from torchsan.checks.training.progress import rate_of
 from torchsan.checks.training.run import Run
