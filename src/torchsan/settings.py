@@ -105,3 +105,8 @@ def _read(file: Path) -> Settings:
         return Settings().updated(table)
     except SettingsError as error:
         raise SettingsError(f"[tool.torchsan] in {file}: {error}") from None
+
+
+def for_trial(settings: Settings, **changes: Any) -> Settings:
+    """For running a part of the program again: every op is seen, and nothing is repaired or saved."""
+    return dataclasses.replace(settings, level="full", fix=False, rescue=None, **changes)

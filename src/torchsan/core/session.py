@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import sys
 import threading
@@ -18,7 +17,7 @@ from torchsan.core.peer_failures import EXIT_ON_FINDING
 from torchsan.core.spool import Spool
 from torchsan.findings import Finding, Report, SanitizerError
 from torchsan.render import terminal
-from torchsan.settings import Settings
+from torchsan.settings import Settings, for_trial
 
 HISTORY_STEPS = 100
 
@@ -91,10 +90,7 @@ class Session:
 
     def trial(self, step: int, **settings: Any) -> Session:
         """A session, yet to be opened, in which a part of this one runs again with every op seen."""
-        changed = dataclasses.replace(
-            self.settings, level="full", fix=False, rescue=None, **settings
-        )
-        session = Session(changed, self.equip, is_trial=True)
+        session = Session(for_trial(self.settings, **settings), self.equip, is_trial=True)
         session.step = step
         return session
 
