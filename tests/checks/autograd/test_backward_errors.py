@@ -323,6 +323,20 @@ def test_the_cut_before_the_loss(middle, level):
     assert (finding.code, mark(finding.location)) == ("loss-without-graph", "culprit")
 
 
+@both_levels
+def test_an_update_by_hand_that_replaces_the_weight(level):
+    def program():
+        weight = torch.ones(3, requires_grad=True)
+        for _ in range(2):
+            weight.square().sum().backward()
+            with torch.no_grad():  # culprit
+                weight = weight - 0.1 * weight.grad
+
+    finding = error_of(program, level=level)
+    assert mark(finding.location) == "culprit"
+    assert "`w -= lr * w.grad`" in finding.hint
+
+
 def all_frozen():
     net = Net(lambda net, x: x)
     for weight in net.parameters():

@@ -169,6 +169,29 @@ def test_whole_layers_under_no_grad_are_only_a_note(level):
     assert [finding.severity for finding in found(loss, level)] == ["note"]
 
 
+def test_a_cut_that_ends_with_its_optimizer(level):
+    def program():
+        net = Net(None)
+        for loss in (detached_features, task):
+            trained(net.parameters(), lambda loss=loss: loss(net, torch.ones(2, 4)), 4, lr=0.01)
+
+    assert findings_of(program, level=level) == []
+
+
+def test_the_hint_for_a_discrete_choice(level):
+    def loss(net, x):
+        choice = torch.distributions.Categorical(logits=net.encoder(x)).sample()
+        return net.head(F.one_hot(choice, 4).float()).square().mean()
+
+    [finding] = found(loss, level)
+    assert "gumbel_softmax" in finding.hint
+
+
+def test_the_hint_for_a_penalty_on_the_state_dict(level):
+    [finding] = found(lambda net, x: task(net, x) + net.state_dict()["head.bias"].norm(), level)
+    assert "`parameters()`" in finding.hint
+
+
 def penalty_on_data(net, x):
     penalty = net.head.weight.data.norm()  # culprit
     return task(net, x) + 0.1 * penalty
@@ -291,6 +314,17 @@ def distillation(net, x):
     return task(net, x) + F.kl_div(net.encoder(x).log_softmax(1), soft, reduction="batchmean")
 
 
+def divergence_from_its_own_prediction(net, x):
+    logs = net.encoder(x).detach().log_softmax(1)
+    noisy = net.encoder(x + 0.1).log_softmax(1)
+    return (logs.exp() * logs).sum() - (logs.exp() * noisy).sum()
+
+
+def a_term_after_its_own_backward(net, x):
+    (first := task(net, x)).backward()
+    return first.detach() + task(net, -x)
+
+
 def overlap_with_counted_mask(net, x):
     scores = net.head(net.encoder(x)).sigmoid()
     kept = (scores > 0.3).float()
@@ -313,6 +347,8 @@ def overlap_with_counted_mask(net, x):
         normalised_terms,
         distillation,
         overlap_with_counted_mask,
+        divergence_from_its_own_prediction,
+        a_term_after_its_own_backward,
     ],
 )
 def test_a_deliberate_cut_is_silent(loss, level):

@@ -132,6 +132,16 @@ def episode_with_a_side_result():
     trained(net.parameters(), lambda: sum([turn() for _ in range(TURNS)]))
 
 
+def episode_beside_a_critic_that_learns_at_each_step():
+    actor, critic = Net(), nn.Linear(1, 1)
+
+    def turn():
+        trained(critic.parameters(), lambda: critic(batch()).mean())
+        return actor(batch()).mean()
+
+    trained(actor.parameters(), lambda: sum([turn() for _ in range(2 * TURNS + 30)]))
+
+
 def unrolled_inner_loop():
     weight = fast = torch.ones(1, 1024, requires_grad=True)
     for _ in range(TURNS):
@@ -171,6 +181,7 @@ def large_inputs_between_updates():
             replay_buffer,
             episode,
             episode_with_a_side_result,
+            episode_beside_a_critic_that_learns_at_each_step,
             unrolled_inner_loop,
             rows_that_cover_their_tensor,
             outputs_after_their_backward,

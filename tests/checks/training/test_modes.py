@@ -173,6 +173,61 @@ def no_layer_depends_on_the_mode():
         validate(fit(model, 4, optimizer))
 
 
+@healthy
+def mc_dropout_in_one_batch():
+    model, (x, y) = fit(dropping(), 2), batch()
+    with torch.no_grad():
+        F.cross_entropy(model(x.repeat(5, 1)).view(5, 8, 3).mean(0), y).item()
+
+
+@healthy
+def a_preview_is_scaled_to_its_range():
+    model = fit(mlp(nn.BatchNorm1d(6)), 2)
+    with torch.no_grad():
+        images = model(batch()[0])
+        (images / images.max()).numpy()
+
+
+@healthy
+def a_dropout_layer_makes_the_noisy_inputs():
+    model, (x, y) = fit(dropping(), 2).eval(), batch()
+    with torch.no_grad():
+        F.cross_entropy(model(nn.Dropout(0.3)(x)), y).item()
+
+
+def distil(student, teacher, optimizer):
+    def loss(model):
+        with torch.no_grad():
+            target = teacher(x := batch()[0]).softmax(1)
+        return F.cross_entropy(model(x), target)
+
+    fit(student, 6, optimizer, loss)
+
+
+@healthy
+def a_teacher_runs_before_a_student_without_dropout():
+    optimizer = sgd(student := dropping())
+    for _ in range(2):
+        distil(student.eval(), mlp(), optimizer)
+
+
+@healthy
+def a_model_with_frozen_statistics_labels_its_own_data():
+    optimizer = sgd(model := mlp(nn.BatchNorm1d(6)))
+    for _ in range(2):
+        model[1].eval()
+        distil(model, model, optimizer)
+
+
+@faulty(TRAINING)
+def a_frozen_encoder_runs_first_in_the_validation():
+    optimizer, encoder = sgd(model := dropping()), nn.Linear(4, 4)
+    fit(model, 1, optimizer).eval()  # culprit
+    with torch.no_grad():
+        model(encoder(batch()[0]))
+    fit(model, 10, optimizer)
+
+
 @programs.parametrize
 def test_program(program, code, says, level):
     programs.check(program, code, says, level)

@@ -308,6 +308,39 @@ def a_range_test():
     descend(1.0, loss, lr=0.95)
 
 
+@healthy
+def a_low_rate_after_a_range_test():
+    optimizer = sgd(model := nn.Linear(4, 3), lr=100)
+    fit(model, 1, optimizer)
+    optimizer.param_groups[0]["lr"] = 5e-5
+    fit(model, 21, optimizer)
+
+
+@healthy
+def the_loss_gets_a_larger_weight():
+    descend(1.0, lambda weight, step, group: weight**2 * (1 if step < 6 else 1000), lr=1e-6)
+
+
+@healthy
+def the_norm_is_measured_with_a_huge_limit():
+    optimizer = sgd(model := mlp())
+    for _ in range(11):
+        clip_grad_norm_(fit(model, 1, optimizer).parameters(), 1e9)
+
+
+@healthy
+def a_copy_is_clipped_and_hands_its_gradients_over():
+    optimizer, local = sgd(shared := nn.Linear(4, 3)), nn.Linear(4, 3)
+    for _ in range(11):
+        local.load_state_dict(shared.state_dict())
+        local.zero_grad()
+        optimizer.zero_grad()
+        loss_of(local).backward()
+        nn.utils.clip_grad_value_(local.parameters(), 0.1)
+        shared.weight.grad, shared.bias.grad = local.weight.grad, local.bias.grad
+        optimizer.step()
+
+
 @programs.parametrize
 def test_program(program, code, says, level):
     programs.check(program, code, says, level)

@@ -115,6 +115,21 @@ def attention_to_one_key():
     pooled(lambda project, x: (project(x) @ x[:, :1].mT).softmax(-1), nn.Linear(4, 4))
 
 
+@healthy
+def squeezed_scores_of_one_item():
+    pooled(lambda score, x: score(x).squeeze(-1).softmax(-1), items=1)
+
+
+@healthy
+def one_gate_among_the_logits():
+    with_loss(lambda out, y: F.cross_entropy(torch.cat([out[:, :1].sigmoid(), out], 1), y))
+
+
+@healthy
+def a_margin_on_the_other_classes():
+    with_loss(lambda out, y: (out + (1 - F.one_hot(y, 3))).softmax(1)[range(8), y].mean())
+
+
 KEEP = torch.tensor([[1.0, 1, 1, 0, 0], [1, 1, 1, 1, 0]])
 
 
@@ -186,6 +201,31 @@ def whole_rows_are_cleared():
 @healthy
 def masked_in_place_after_a_product():
     attending(lambda x, scores, keep: (scores * keep).masked_fill_(keep == 0, -1e9).softmax(-1))
+
+
+@healthy
+def a_large_number_is_subtracted_in_place():
+    attending(lambda x, scores, keep: (scores * keep).sub_(1e9 * (1 - keep)).softmax(-1))
+
+
+@healthy
+def cleared_scores_are_assigned_to():
+    def attend(x, scores, keep):
+        scores = scores * keep
+        scores[scores == 0] = -1e9
+        return scores.softmax(-1)
+
+    attending(attend)
+
+
+@healthy
+def the_weights_are_masked_again_by_where():
+    attending(lambda x, scores, keep: torch.where(keep > 0, (scores * keep).softmax(-1), 0))
+
+
+@healthy
+def positions_are_cleared_and_softmax_runs_over_channels():
+    attending(lambda x, scores, keep: (x.mT * keep).softmax(1))
 
 
 @healthy

@@ -89,6 +89,44 @@ def a_second_optimizer_starts_late():
     fit(fit(model, 33, early), 1, late)
 
 
+@healthy
+def the_head_trains_first():
+    fit(fit(model := mlp(), 21, sgd(model[1])), 2)
+
+
+@healthy
+def clients_stay_near_a_model_that_is_renewed_each_round():
+    def loss(client):
+        return loss_of(client) + (client.weight - server.weight).square().sum()
+
+    server = nn.Linear(4, 3)
+    for steps in (21, 2):
+        server.load_state_dict(fit(copy.deepcopy(server), steps, loss=loss).state_dict())
+
+
+def test_an_input_is_optimised_through_a_model_in_eval_mode():
+    def program():
+        model, image = mlp().eval(), nn.ParameterList([torch.ones(4)])
+        fit(image, 21, loss=lambda image: model(image[0]).square().sum())
+
+    assert findings_of(program) == []
+
+
+@faulty("untrained-weights", "`Parameter[3]`")
+def a_parameter_beside_the_model_is_left_out():
+    scale, model = nn.Parameter(torch.ones(3)), nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # culprit
+    fit(model, 21, optimizer, lambda model: loss_of(lambda x: model(x) * scale))
+
+
+@faulty("untrained-weights", "`nn.Parameter(x.to(...))`")
+def a_parameter_is_cast_and_so_not_registered():
+    model = nn.Linear(4, 3)
+    model.shift = nn.Parameter(torch.zeros(3, dtype=torch.float64)).to(torch.float32)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)  # culprit
+    fit(model, 21, optimizer, lambda model: loss_of(lambda x: model(x) + model.shift))
+
+
 def test_a_loaded_body_that_is_left_out_is_a_note():
     def program():
         (model := mlp())[0].load_state_dict(nn.Linear(4, 6).state_dict())
@@ -125,6 +163,18 @@ def a_constraint_replaces_the_parameter():
     for _ in range(8):
         fit(model, 1, optimizer)
         model[0].weight = nn.Parameter(model[0].weight.clamp(-1, 1))  # culprit
+
+
+class Edges(nn.Linear):
+    def forward(self, x):
+        edges = nn.Conv1d(1, 1, 3, padding=1, bias=False)
+        edges.weight.data = torch.tensor([[[-1.0, 0, 1]]])
+        return edges(super().forward(x)[:, None])[:, 0]
+
+
+@healthy
+def a_fixed_filter_is_made_in_forward():
+    fit(Edges(4, 3), 6)
 
 
 @healthy

@@ -40,7 +40,7 @@ class Failures:
         if read_error("freed-graph", text) is not None:
             return freed.explain(self._passes, roots)
         if read_error("no-graph", text) is not None:
-            return no_graph.explain(self._cuts, roots, self._passes.latest[-1].site)
+            return no_graph.explain(self._cuts, roots, self._passes)
         return None
 
     def _backward_failed(self, event: events.BackwardFailed) -> None:

@@ -84,8 +84,14 @@ def _carried(passes: Passes, edge: Edge, first: Pass | None, this: Pass, recurs:
         callers = [(place.file, place.line) for place in user.site.stack]
         if user.is_exact and maker.site.line in callers:
             maker = None  # The model keeps it, and the line that uses it says more than its call.
-    state = "if it is a state or a running total, cut it off after each step: `h = h.detach()`"
-    once = "if it is computed once from weights that train, move that into the loop"
+    state = (
+        "if it is a state or a running total, cut it off after each step: `h = h.detach()`; "
+        "if it is kept in a list, empty that after each step"
+    )
+    once = (
+        "if it is a fixed target, compute it under `torch.no_grad()`; "
+        "if it is computed once from weights that should train, move that into the loop"
+    )
     remarks = []
     if maker and user and user.site.line != maker.site.line:
         remarks.append(Remark("used again", "at", user.site.location))

@@ -107,15 +107,16 @@ class Inspection:
                 self._reached |= reach.bit(leaf)
         last = graphs.behind(roots, _is_no_layer)
         after_layers = set(map(autograd.sequence_number, last))
-        for join in self._joins:
-            if join.node in numbers:
-                self._in_loss.append(join._replace(is_last=join.node in after_layers))
-        self._in_loss += [Join(-1, "", self._cuts.of(root)) for root in roots]
+        joins = [
+            j._replace(is_last=j.node in after_layers) for j in self._joins if j.node in numbers
+        ]
+        targets = [(j.node, cut.site) for j in joins for cut in j.cuts if j.is_target(cut)]
+        self._in_loss += joins + [Join(-1, "", self._cuts.of(root)) for root in roots]
         self._joins = [join for join in self._joins if join.node not in numbers]
         trained = 0
         for optimizer in list(self._untrained):
             trained |= reach.weights(optimizers.parameters(optimizer))
-        self._terms.judge(roots, numbers, trained)
+        self._terms.judge(roots, numbers, trained, targets)
 
     def _update_starts(self, event: events.UpdateStarts) -> None:
         untrained = self._untrained.get(event.optimizer)
@@ -131,6 +132,8 @@ class Inspection:
             cuts = [cut for join in joins for cut in join.cuts if not join.is_target(cut)]
             cuts = [cut for cut in cuts if cut.site.line not in self._terms.reported]
             untrained.blame(event.optimizer, cuts, self._reached, reach)
+        if due:
+            untrained.acquit_others()
         if untrained.suspects:
             untrained.acquit(event.optimizer, due)
 

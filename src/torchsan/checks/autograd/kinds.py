@@ -45,11 +45,15 @@ KINDS = {
     ),
     "no_grad": Kind(
         "switching grad mode off here",
-        "compute what the loss needs outside `no_grad` and `inference_mode`; gradients pass "
-        "through a layer that is only frozen",
+        "compute what the loss needs outside `no_grad` and `inference_mode`, or switch grad mode on "
+        "again; gradients pass through a layer that is only frozen",
         1,
     ),
-    "sample": Kind("`sample`", "draw with `rsample`, through which gradients pass"),
+    "sample": Kind(
+        "`sample`",
+        "draw with `rsample`, through which gradients pass; for a discrete choice, which has none, "
+        "use `F.gumbel_softmax(logits, hard=True)`",
+    ),
     "function": Kind(
         "a custom function or checkpoint with no input that requires grad",
         "for a checkpoint, pass `use_reentrant=False`; for a function, give the weights to `apply`",
@@ -88,6 +92,13 @@ class Cut(NamedTuple):
 
     @property
     def hint(self) -> str:
+        if self.kind == "detach" and any(each.function == "state_dict" for each in self.site.stack):
+            return "use `parameters()`, as `state_dict()` gives detached copies"
+        if self.op == "multinomial":
+            return (
+                "draw with `F.gumbel_softmax(logits, hard=True)`, through which gradients pass, or "
+                "weigh the choice's `log_prob` by its reward"
+            )
         return KINDS[self.kind].hint.format(op=self.op)
 
     def blamed_for(self, fault: Fault, step: int | None = None) -> Draft:

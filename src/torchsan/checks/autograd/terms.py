@@ -53,6 +53,8 @@ class Terms:
         self._terms: list[Term] = []
         self._numbers: dict[tuple[Site, Site], tuple[float, float]] = {}
         """For a sum and a read: the number that was added, and what had been read."""
+        self._passed: set[int] = set()
+        """The nodes that earlier backward passes have gone through."""
         self.reported: set[object] = set()
 
     def note(self, call: Call, operands: list[Tensor], node: int) -> None:
@@ -64,7 +66,13 @@ class Terms:
         if operands[0].numel() == 1 and isinstance(call.args[-1], float):
             self._terms.append(Term(node, call.site, number=call.args[-1]))
 
-    def judge(self, roots: list[Tensor], in_graph: set[int], trained: int) -> None:
+    def judge(
+        self, roots: list[Tensor], in_graph: set[int], trained: int, targets: list[tuple[int, Site]]
+    ) -> None:
+        """`targets` are the cuts whose values the loss aims at, with the nodes that take them."""
+        sums = {term.node for term in self._terms}
+        # A divergence from a fixed target has that target's entropy as a constant.
+        aimed_at = {site for node, site in targets if node not in sums}
         top = {sequence_number(node) for node in _top(roots)}
         for term in self._terms:
             if term.node not in top:
@@ -72,9 +80,15 @@ class Terms:
             for cut in term.cuts or self._read_as(term, in_graph):
                 # `a + (b - a).detach()` and a baseline are made from the loss itself, on purpose.
                 is_new = cut.step == self._monitor.session.step
-                if is_new and cut.weights & trained and cut.near.isdisjoint(top):
+                if not (is_new and cut.weights & trained and cut.near.isdisjoint(top)):
+                    continue
+                # A term that has had a backward pass of its own is added only for the total.
+                is_done = cut.near and cut.near <= self._passed
+                is_librarys = cut.site.is_in_package and term.site.is_in_package
+                if not (cut.site in aimed_at or is_done or is_librarys):
                     self._report(term, cut)
                     break
+        self._passed |= in_graph
         self._terms = [term for term in self._terms if term.node not in in_graph]
 
     def _read_as(self, term: Term, in_graph: set[int]) -> tuple[Cut, ...]:
@@ -114,3 +128,4 @@ class Terms:
     def forget(self) -> None:
         self._terms.clear()
         self._numbers.clear()
+        self._passed.clear()

@@ -1,5 +1,6 @@
 """Weights of an optimizer that feed the loss, and that a cut leaves without a gradient."""
 
+import weakref
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -30,6 +31,7 @@ class Suspect:
     sums: dict[int, float]
     is_meant_to_train: bool
     step: int
+    weights: list[weakref.ref[Tensor]]
 
     def draft(self) -> Draft | None:
         names, cut = list(self.names.values()), self.cut
@@ -102,9 +104,8 @@ class Untrained:
             )
             sums = {id(weight): _sum(weight) for weight in behind}
             cut.site.pin_module()
-            self.suspects.append(
-                suspect := Suspect(cut, names, sums, is_meant, self._monitor.session.step)
-            )
+            step, weights = self._monitor.session.step, list(map(weakref.ref, behind))
+            self.suspects.append(suspect := Suspect(cut, names, sums, is_meant, step, weights))
             self._monitor.reporter.hold((Suspect, id(suspect)), suspect, "end")
 
     def _names(self, weights: list[Tensor]) -> dict[int, str]:
@@ -118,6 +119,13 @@ class Untrained:
             for weight in weights
             if id(weight) not in frozen
         }
+
+    def acquit_others(self) -> None:
+        """The next stage of a training may have an optimizer of its own, and no cut."""
+        for suspect in self._monitor.reporter.all_held(Suspect).values():
+            for weight in (ref() for ref in suspect.weights):
+                if weight is not None and id(weight) in self._trained:
+                    suspect.names.pop(id(weight), None)
 
     def acquit(self, optimizer: Optimizer, compares_values: bool) -> None:
         """A weight gets a gradient after all, or is moved in another way, as by a moving average."""

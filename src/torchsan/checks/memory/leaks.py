@@ -15,7 +15,7 @@ from torchsan.checks.memory import census, messages
 from torchsan.checks.memory.census import Holder
 from torchsan.checks.memory.growth import Growth, Moment
 from torchsan.checks.memory.usage import Block, Usage, distinct
-from torchsan.core import events
+from torchsan.core import events, optimizers
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
@@ -26,8 +26,8 @@ LEAST_UPDATES = 4
 """A graph that outlives so many updates is not waiting for its backward pass."""
 MOST_PASSES = 64
 """The same, in backward passes, for a loop that updates its weights by hand."""
-IN_EVALUATION = 256 << 20
-"""A graph of a model in eval mode is not waited for once it has grown by so much."""
+MOST_BYTES = 256 << 20
+"""Once a graph has grown by so much, eval mode or the updates of any optimizer end the wait."""
 SAMPLED_NODES = 256
 
 Key = tuple[str, str, str]
@@ -41,6 +41,7 @@ class Grown(NamedTuple):
     holder: Holder
     blocks: list[Block]
     numbers: set[int]
+    leaves: set[int]
 
 
 @dataclass
@@ -51,6 +52,7 @@ class _Waiting:
     growth: Growth
     nodes: list[int]
     """A sample of the graph's."""
+    leaves: set[int]
     passes: int = 0
 
     def draft(self) -> Draft:
@@ -111,13 +113,16 @@ class Leaks:
                     continue
                 key, node = (holder.name, holder.function, kind), max(nodes) if of_graph else None
                 earlier, numbers = before.get(key), of_graph.numbers if of_graph else set()
+                leaves = of_graph.leaves if of_graph else set()
                 # A loss also reaches a graph that grows, but its own earlier value is gone.
                 if earlier and size > earlier.size and (node is None or earlier.node in numbers):
                     growth = earlier.continued(size, now, node)
-                    grown.append(Grown(key, growth, holder, blocks, numbers))
+                    grown.append(Grown(key, growth, holder, blocks, numbers, leaves))
                 elif earlier and size == earlier.size and now.turn - earlier.last.turn <= 1:
                     growth = earlier  # Memory has run out before the turn could add to it.
-                    grown += [Grown(key, growth, holder, blocks, numbers)] * (growth.gain > 0)
+                    grown += [Grown(key, growth, holder, blocks, numbers, leaves)] * (
+                        growth.gain > 0
+                    )
                 else:
                     growth = Growth(kind, size, now, size, now, node)
                 self._growths[key] = growth
@@ -150,7 +155,7 @@ class Leaks:
         here = monitor.sites.live()
         draft = self.draft(grown, usage, here)
         sample = sorted(grown.numbers)[:: len(grown.numbers) // SAMPLED_NODES | 1]
-        waiting = self._waiting[key] = _Waiting(draft, growth, sample)
+        waiting = self._waiting[key] = _Waiting(draft, growth, sample, grown.leaves)
         monitor.reporter.hold((Leaks, key), waiting, "end")
         if not draft.fault.label and key not in self._asked and not monitor.sees_ops:
             # The line is inside a model that `watch` does not see into.
@@ -161,11 +166,8 @@ class Leaks:
             return
         models = draft.site.modules[-1:] or monitor.sites.models()
         in_evaluation = models and not any(model.training for model in models)
-        if (
-            growth.kind == "view"
-            or growth.last.step - growth.first.step >= LEAST_UPDATES
-            or (in_evaluation and growth.gain >= IN_EVALUATION)
-        ):
+        is_large = growth.gain >= MOST_BYTES
+        if growth.kind == "view" or (is_large and (in_evaluation or _outlives_updates(growth))):
             self._report(key)
 
     def _report(self, key: Key) -> None:
@@ -198,7 +200,7 @@ class Leaks:
                 del self._waiting[key]
                 self._growths.pop(key, None)
                 self._monitor.reporter.dismiss((Leaks, key))
-            elif waiting.passes >= MOST_PASSES:
+            elif waiting.passes >= MOST_PASSES and self._monitor.session.step == growth.first.step:
                 self._report(key)
 
     def _update_ended(self, event: events.UpdateEnded) -> None:
@@ -206,8 +208,16 @@ class Leaks:
             self._monitor.events.notify(events.OpsWanted())
             return
         for key, waiting in list(self._waiting.items()):
-            if self._monitor.session.step - waiting.growth.last.step >= LEAST_UPDATES:
+            growth = waiting.growth
+            is_old = self._monitor.session.step - growth.last.step >= LEAST_UPDATES
+            # A critic may learn at each step, while its actor's graph waits for the episode's end.
+            updated = map(id, optimizers.parameters(event.optimizer))
+            if (is_old or _outlives_updates(growth)) and not waiting.leaves.isdisjoint(updated):
                 self._report(key)
+
+
+def _outlives_updates(growth: Growth) -> bool:
+    return growth.last.step - growth.first.step >= LEAST_UPDATES
 
 
 def _newest(holder: Holder) -> Tensor:

@@ -32,6 +32,8 @@ class Graph(NamedTuple):
     """Of its nodes."""
     blocks: list[Block]
     """What only the graph holds."""
+    leaves: set[int]
+    """The ids of the tensors that it would give a gradient."""
 
     @property
     def size(self) -> int:
@@ -68,14 +70,16 @@ class Usage:
         return sum(self._shown[block.key] for block in blocks)
 
     def graph(self, tensors: Iterable[Tensor]) -> Graph:
-        numbers = set()
+        numbers, leaves = set(), set()
         blocks: dict[object, Block] = {}
         for node in islice(graphs.walk(map(node_behind, tensors)), MOST_NODES):
             if (leaf := graphs.leaf_of(node)) is None:
                 numbers.add(sequence_number(node))
+            else:
+                leaves.add(id(leaf))
             if node not in self._saved:
                 held = [each.tensor for each in graphs.saved_by(node)] if leaf is None else [leaf]
                 held += tensors_in(getattr(node, "__dict__", None))  # A custom function's context.
                 self._saved[node] = [b for b in distinct(held) if b.key not in self._shown]
             blocks.update((block.key, block) for block in self._saved[node])
-        return Graph(numbers, list(blocks.values()))
+        return Graph(numbers, list(blocks.values()), leaves)

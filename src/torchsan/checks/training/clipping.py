@@ -1,6 +1,5 @@
 """Gradient clipping that comes too early, too late, or before the gradients are unscaled."""
 
-import math
 import weakref
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -14,6 +13,8 @@ from torchsan.core import events, optimizers
 from torchsan.core.sites import Site
 
 PATIENCE = 8
+NO_LIMIT = 1e4
+"""A call with such a limit only measures the norm."""
 LARGEST_PLAIN_LIMIT = 100
 LEAST_SCALE = 20
 """A small limit, far below the scale, was not multiplied by the scale."""
@@ -71,8 +72,7 @@ class Clips:
 
     def _clipping(self, event: Clipping) -> None:
         run, limit = self._run, event.limit
-        # A limit of inf only measures the norm.
-        if not isinstance(limit, int | float) or math.isinf(limit):
+        if not isinstance(limit, int | float) or limit >= NO_LIMIT:
             return
         states = [(each, known.state(_Clips)) for each, known in run.optimizers.items()]
         if self._clips and not (run.looks or any(state.count for _, state in states)):
@@ -99,7 +99,8 @@ class Clips:
             gradients = optimizers.gradient_values(optimizer)
             return "late" if gradients and bool(gradients[-1].any()) else "idle", {}
         if all(parameter.grad is None for parameter in optimizers.parameters(optimizer)):
-            return "idle", {}
+            # Parameters that are not known may be a copy's, whose gradients are handed over later.
+            return None if event.parameters is None else ("idle", {})
         scaler = self._scaler() if self._scaler and not event.unscales else None
         if scaler and self._run.monitor.scaling and not training.is_unscaled(scaler, optimizer):
             scale, limit = float(hooks.scaler_scale(scaler)), event.limit

@@ -8,7 +8,7 @@ from torch import nn
 from torchsan._compat import training
 from torchsan.checks.training.calls import ModeSet
 from torchsan.checks.training.evaluation import Evaluations
-from torchsan.checks.training.forwards import Forwards
+from torchsan.checks.training.forwards import Forwards, outermost_call
 from torchsan.checks.training.run import Run
 from torchsan.core import events, optimizers
 from torchsan.core.identity import ByIdentity
@@ -17,6 +17,8 @@ from torchsan.findings import Severity
 from torchsan.findings.words import counted
 
 PATIENCE = 10
+MOST_WAITS = 512
+"""After `eval()`, so many layers of other models may run before the model itself does."""
 
 
 @dataclass
@@ -40,6 +42,8 @@ class EvalMode:
         self._fresh: ByIdentity[_Switch] = ByIdentity()
         self._inside: set[int] = set()
         self._follows = False
+        self._waits = 0
+        self._called: int | None = None
         run.monitor.events.subscribe(ModeSet, self._mode_set)
         run.monitor.events.subscribe(events.UpdateStarts, self._before_update)
 
@@ -51,6 +55,7 @@ class EvalMode:
         self._inside = {id(each) for each in module.modules()} - {id(module)}
         if event.training:
             self._switches.drop(module)
+            self._fresh.drop(module)
             return
         site, switch = self._run.monitor.sites.live(), self._switches.get(module)
         if module.training:
@@ -60,16 +65,25 @@ class EvalMode:
         elif switch.site.line == site.line:
             switch.is_repeated = switch.updates > 0
         self._fresh.set(module, switch)
+        self._waits, self._called = 0, None
         self._forwards.listeners[self] = self._forward
 
     def _forward(self) -> None:
-        del self._forwards.listeners[self]
-        fresh, self._fresh = self._fresh, ByIdentity()
-        for model, switch in fresh.items():
-            if torch.is_grad_enabled():
-                self._switches.drop(model)  # `eval()` was called for the training that follows.
-            else:
-                switch.is_validated = self._follows = True
+        """A model's own next pass tells what its `eval()` was for. A teacher's may come first."""
+        outer = outermost_call()
+        self._waits += 1
+        if outer is not None and id(outer.model) != self._called:
+            self._called = id(outer.model)
+            for model, switch in self._fresh.items():
+                if _holds(model, outer.model) or _holds(outer.model, model):
+                    self._fresh.drop(model)
+                    if torch.is_grad_enabled() or _is_frozen_part(model, outer.model):
+                        self._switches.drop(model)  # It was for the training that follows.
+                    else:
+                        switch.is_validated = self._follows = True
+        if self._waits >= MOST_WAITS or not self._fresh.items():
+            self._fresh = ByIdentity()
+            del self._forwards.listeners[self]
 
     def _before_update(self, event: events.UpdateStarts) -> None:
         if not self._follows:
@@ -120,6 +134,17 @@ class EvalMode:
             )
         if is_sure:
             self._switches.drop(model)
+
+
+def _holds(whole: nn.Module, part: nn.Module) -> bool:
+    return any(each is part for each in whole.modules())
+
+
+def _is_frozen_part(part: nn.Module, model: nn.Module) -> bool:
+    """Other layers of the model are in training mode. A wrapper has none of its own."""
+    inside = set(map(id, part.modules()))
+    others = (each for each in model.modules() if each.training and id(each) not in inside)
+    return any(True for each in others for _ in each.parameters(recurse=False))
 
 
 def _depends_on_mode(module: nn.Module) -> bool:

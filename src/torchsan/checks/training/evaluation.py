@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from torchsan._compat import autograd, training
+from torchsan._compat import autograd, dispatch, training
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.training.forwards import Forwards, Outermost, outermost_call
 from torchsan.checks.training.run import Run
@@ -53,6 +53,8 @@ class _Stretch:
     inputs: Counter[object] = field(default_factory=Counter)
     is_unreached: bool = False
     """It is a dropout layer that is no registered part of the model."""
+    is_bare: bool = False
+    """The model is one dropout layer, which may be there to make noisy inputs."""
     is_scored: bool = False
     is_chosen_from: bool = False
     is_read: bool = False
@@ -161,6 +163,7 @@ class Evaluations:
         site.pin_module()
         is_part = any(each is layer for each in model.modules())
         stretch.is_unreached = isinstance(layer, training.dropout_class()) and not is_part
+        stretch.is_bare = layer is model and isinstance(layer, training.dropout_class())
         # A layer that `eval()` has reached, and that is in training mode, was set back on purpose.
         stretch.is_meant = not model.training and layer.training and is_part
         return stretch
@@ -169,9 +172,11 @@ class Evaluations:
         if len(stretch.inputs) < MOST_PASSES and not stretch.is_meant:
             with self._run.monitor.checking():
                 held = [getattr(each, "x", each) for each in (*outer.args, *outer.kwargs.values())]
-                key = tuple(map(checksum, tensors_in(held)))
+                inputs = list(tensors_in(held))
+                key = tuple(map(checksum, inputs))
+                is_tiled = not stretch.inputs and _repeats_each_row(inputs)
                 stretch.inputs[key] += 1
-                stretch.is_meant = bool(key) and stretch.inputs[key] >= SAMPLES
+                stretch.is_meant = is_tiled or (bool(key) and stretch.inputs[key] >= SAMPLES)
 
     def _follow(self, call: Call) -> None:
         if not self._open or call.site is None:
@@ -185,7 +190,11 @@ class Evaluations:
             others = [t for t, tag in zip(operands[:2], tags, strict=False) if tag is not stretch]
             if name in LOSSES or (name in COMPARISONS and is_outside and _are_alike(operands)):
                 stretch.is_scored |= bool(others)
-            stretch.is_chosen_from |= is_outside and name in CHOICES
+            # The largest of all values is no choice: it shows a range, or scales an image.
+            is_choice = name in CHOICES and (name != "max" or "dim" in call.bound)
+            stretch.is_chosen_from |= is_outside and is_choice
+            if stretch.is_bare and call.site.modules:
+                stretch.is_meant |= not call.site.modules[-1].training
             stretch.is_read |= name == "_local_scalar_dense"
             if is_outside and name in SPREADS and operands[0].dim() > 1:
                 stretch.is_meant |= call.bound.get("dim") is not None
@@ -254,6 +263,16 @@ class Evaluations:
             )
             severity = "note" if site.is_in_package else severity
         return self._run.draft("evaluation-in-train-mode", message, hint, site, origin, severity)
+
+
+def _repeats_each_row(inputs: list[Tensor]) -> bool:
+    """Whether one batch holds all the samples of MC dropout. Its first and last rows tell."""
+    batches = [each for each in inputs if each.dim() > 1 and dispatch.stored_values(each) is each]
+    batch = max(batches, key=Tensor.numel, default=None)
+    if batch is None or not batch.numel():
+        return False
+    first, last = (int((batch == batch[end]).flatten(1).all(1).sum()) for end in (0, -1))
+    return first == last >= SAMPLES and len(batch) % first == 0
 
 
 def _are_alike(operands: list[Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """Walks the autograd graph of a backward pass now and then. That needs no look at the ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchsan._compat import autograd, graphs
@@ -23,11 +23,20 @@ MOVING = RESHAPING | {
 """Nodes whose result holds the values of their input, or averages of them."""
 
 
+def before(node: Node, through: frozenset[str]) -> Iterator[Node]:
+    """The nodes that the first input of `node` came through, up to the first of another kind."""
+    while node.next_functions and (node := node.next_functions[0][0]) is not None:
+        yield node
+        if graphs.kind_of(node) not in through:
+            return
+
+
 def producer(node: Node, through: frozenset[str] = MOVING) -> Node | None:
     """The node that computed the first input of `node`."""
-    while node.next_functions and (node := node.next_functions[0][0]) is not None:
-        if graphs.kind_of(node) not in through:
-            return node
+    for each in before(node, through):
+        kind, inputs = graphs.kind_of(each), {graphs.kind_of(n) for n, _ in each.next_functions}
+        if kind not in through or (kind in ("Cat", "Stack") and len(inputs) > 1):
+            return each
     return None
 
 

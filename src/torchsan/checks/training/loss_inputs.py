@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torchsan._compat import training
 from torchsan._compat.graphs import LAYERS, kind_of
 from torchsan.checks.training.forwards import arguments_of
-from torchsan.checks.training.graphs import RESHAPING, Graphs, Node, producer
+from torchsan.checks.training.graphs import RESHAPING, Graphs, Node, before, producer
 from torchsan.checks.training.run import Run
 from torchsan.core.rules import Call
 from torchsan.core.sites import Site
@@ -27,7 +27,7 @@ _TAKES_LOGITS = {
 }
 _TAKES_LOGS = ("NllLoss", "NllLoss2D")
 _SCORES = (*LAYERS, "Relu", "Tanh")
-_POINTWISE = RESHAPING | {
+_POINTWISE = (RESHAPING - {"Permute", "Transpose", "T"}) | {
     *("Tanh", "Relu", "LeakyRelu", "Sigmoid", "MaskedFill", "Div", "Mul", "Add")
 }
 
@@ -98,6 +98,10 @@ def _over_one_value(node: Node) -> _Wrong | None:
         return None
     # A layer's outputs lie along its last dimension, and a convolution's along the second.
     if dim != (1 if kind_of(layer) == "Convolution" else len(shape) - 1):
+        return None
+    # Scores of shape (batch, items, 1) may have lost their last dimension, and have one item.
+    earlier = map(training.result_shape, before(node, _POINTWISE))
+    if any(len(each) > len(shape) and each[-2:] == (1, 1) for each in earlier):
         return None
     others = [place for place, size in enumerate(shape) if size > 1]
     if kind_of(node) == "LogSoftmax" or others == [0]:

@@ -44,6 +44,12 @@ class _Weak(NamedTuple):
     hint: str
     site: Site
     mask_site: Site | None = None
+    shape: tuple[int, ...] = ()
+    """Of a mask that clears scores. Along a dimension of size 1, it clears them all alike."""
+
+    def clears_whole_rows(self, dim: int) -> bool:
+        """`dim` is negative."""
+        return bool(self.shape) and (-dim > len(self.shape) or self.shape[dim] == 1)
 
 
 def _is_zeros_and_ones(mask: object) -> bool:
@@ -77,6 +83,7 @@ class Masks:
         monitor.rules.after(("add", "baddbmm", "mul"), self._arithmetic)
         monitor.rules.after(("masked_fill",), self._masked_fill)
         monitor.rules.after(("div", "_to_copy"), self._scaled)
+        monitor.rules.after(("sub", "index_put", "index_fill", "where"), self._masked_otherwise)
         monitor.rules.after(("_softmax", "_safe_softmax"), self._softmax)
         for unseen_use in (events.ValueRead, events.CallStarts, events.UpdateStarts):
             monitor.events.subscribe(unseen_use, self._value_read)
@@ -118,13 +125,15 @@ class Masks:
         for mask in operands[:1] if name == "baddbmm" else operands:
             if mask is result or not result.is_floating_point() or not _is_zeros_and_ones(mask):
                 continue
+            if name != "mul" and _marks_one_class(mask):
+                continue
             if name != "mul":
                 weak = _Weak(_ADDED, _USE_BOOL, call.site, self._made_at(mask))
             elif _varies_along_rows(mask):
                 message = (
                     "scores are multiplied by a mask before softmax, but a score of 0 still counts"
                 )
-                weak = _Weak(message, _FILL, call.site, self._made_at(mask))
+                weak = _Weak(message, _FILL, call.site, self._made_at(mask), mask.shape)
             else:
                 continue
             self._has_tags = True
@@ -144,10 +153,18 @@ class Masks:
             if key and (call.info.name != "mul" or _is_zeros_and_ones(other)):
                 self._run.monitor.reporter.dismiss(key, for_good=True)
 
+    def _masked_otherwise(self, call: Call) -> None:
+        if self._has_tags and type(call.result) is Tensor:
+            if call.info.name != "sub":
+                self._masked_again(call, call.args)
+            self._weak.drop(call.result)
+
     def _softmax(self, call: Call) -> None:
         self._report_dropped()
         weak = self._weak.get(call.args[0]) if self._has_tags else None
-        if weak is not None and type(call.result) is Tensor:
+        if weak is None or type(call.result) is not Tensor:
+            return
+        if not weak.clears_whole_rows(call.args[1] - call.result.dim() * (call.args[1] >= 0)):
             self._weights.set(call.result, key := (self, weak.site.line))
             self._run.hold(key, self._draft(weak), "update")
 
@@ -167,7 +184,7 @@ class Masks:
                 f"masked scores are set to {number(value)} before softmax, so they still count"
             )
             self._has_tags = True
-            self._weak.set(result, _Weak(message, _FILL, site))
+            self._weak.set(result, _Weak(message, _FILL, site, shape=mask.shape))
         if not call.info.written:
             self._watch_result(result, site)
 
@@ -196,6 +213,12 @@ class Masks:
         if self._dropped is not None:
             draft, self._dropped = self._dropped, None
             self._run.send(draft)
+
+
+def _marks_one_class(mask: Tensor) -> bool:
+    """One-hot labels or their complement, which are added as a margin or get noise."""
+    width, ones = mask.shape[-1], mask.sum(-1).unique().tolist()
+    return mask.numel() > width > 2 and ones in ([1], [width - 1]) and mask.dim() == 2
 
 
 def _varies_along_rows(mask: Tensor) -> bool:

@@ -4,17 +4,21 @@ import math
 import statistics
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchsan._compat import dispatch
 from torchsan.checks.training import calls
-from torchsan.checks.training.run import EARLY_UPDATES, Known, Run
-from torchsan.core import events
+from torchsan.checks.training.run import EARLY_UPDATES, Known, Run, is_readable
+from torchsan.core import events, optimizers
 from torchsan.core.sites import Site
 from torchsan.findings.words import number
 
 NEARLY_ZERO = 1e-6
 """Of the highest rate so far."""
+HIGHEST_USUAL = 0.1
+"""A higher rate counts as this, since a range test goes far above what is used after it."""
 LEAST_STALL = 20
 LONGEST_WARM_UP = 2000
 """A warm-up that steps once an epoch spends its whole first epoch at 0."""
@@ -22,6 +26,9 @@ LONGEST_WARM_UP = 2000
 FIRST_LOSSES = 5
 GROWTH, GRADIENT_GROWTH = 100, 10
 STREAK = 20
+LEAST_MOVE = 0.25
+"""Of their norm. Weights that move less in a streak, under a level loss, are not diverging."""
+SAMPLED_TENSORS, SAMPLED_VALUES = 16, 256
 
 
 def rate_of(optimizer: Optimizer) -> float | None:
@@ -67,7 +74,7 @@ class Rates:
         rate = rate_of(event.optimizer)
         known = run.of(event.optimizer)
         peak = known.state(_Peak)
-        if rate is None or rate > peak.rate * NEARLY_ZERO:
+        if rate is None or rate > min(peak.rate, HIGHEST_USUAL) * NEARLY_ZERO:
             peak.rate = max(peak.rate, rate or 0)
             self._moving += 1
             if self._stalled:
@@ -123,6 +130,26 @@ class _Losses:
     limit: float = math.inf
     high: list[tuple[float, float, float | None]] = field(default_factory=list)
     """The updates in a row whose loss was above the limit, with their rates too."""
+    weights: Tensor | None = None
+    """A sample, from the first of those updates."""
+
+
+def _sample(optimizer: Optimizer) -> Tensor:
+    every = optimizers.parameters(optimizer)
+    every = [each for each in every if each.requires_grad]
+    stored = map(dispatch.stored_values, every[:: len(every) // SAMPLED_TENSORS + 1])
+    flat = (each.detach().flatten() for each in stored if each is not None and is_readable(each))
+    parts = [each[:: len(each) // SAMPLED_VALUES + 1].cpu() for each in flat]
+    return torch.cat([torch.zeros(0, device="cpu"), *parts])
+
+
+def _has_new_scale(state: _Losses, weights: Tensor) -> bool:
+    """The loss is high and level, and the weights are calm: the task or a term's weight changed."""
+    before, losses = state.weights, [loss for loss, *_ in state.high]
+    if before is None or before.shape != weights.shape:
+        return False
+    early, late = map(statistics.median, (losses[: STREAK // 2], losses[STREAK // 2 :]))
+    return late < 1.5 * early and bool((weights - before).norm() < LEAST_MOVE * before.norm())
 
 
 class Divergence:
@@ -147,10 +174,15 @@ class Divergence:
                 # A loss that starts near 0, as in reinforcement learning, may well grow.
                 state.limit = GROWTH * max(1, statistics.median(each for each, _ in state.first))
         elif loss > state.limit:
+            if not state.high:
+                state.weights = _sample(event.optimizer)
             state.high = [*state.high[1 - STREAK :], (loss, norm, rate_of(event.optimizer))]
             if len(state.high) == STREAK and self._diverges(state):
                 state.limit = math.inf
-                self._report(known, state)
+                if _has_new_scale(state, _sample(event.optimizer)):
+                    state.first, state.high = [], []
+                else:
+                    self._report(known, state)
         elif state.high:
             state.high = []
         if state.high or len(state.first) < FIRST_LOSSES:

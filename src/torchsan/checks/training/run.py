@@ -128,16 +128,16 @@ class Run:
         """Report it once. A comment on either of its lines silences it."""
         key: Hashable = draft.fault.code, draft.fault.severity, draft.site.line
         reporter = self.monitor.reporter
-        if not (reporter.is_dismissed(key) or self._is_silenced(draft)):
+        if not (reporter.is_dismissed(key) or self.is_silenced(draft)):
             reporter.dismiss(key, for_good=True)
             reporter.send(draft)
 
     def hold(self, key: Hashable, draft: Draft, until: Any) -> None:
-        if not self._is_silenced(draft):
+        if not self.is_silenced(draft):
             self.monitor.reporter.hold(key, draft, until)
 
     @staticmethod
-    def _is_silenced(draft: Draft) -> bool:
+    def is_silenced(draft: Draft) -> bool:
         return draft.origin is not None and draft.origin.site.silences(draft.fault.code)
 
 

@@ -13,6 +13,7 @@ from torchsan.checks.training.graphs import Graphs, Node
 from torchsan.checks.training.run import Known, Run, listed
 from torchsan.checks.training.values import any_nonzero, checksum
 from torchsan.core import events, optimizers, places
+from torchsan.core.reporter import Draft
 from torchsan.core.sites import Site
 from torchsan.findings import Severity
 
@@ -21,6 +22,8 @@ PATIENCE = 20
 """Updates in which a parameter has a gradient and does not move."""
 TIMES_REMADE = 4
 MOST_ASKS = 3
+LONGEST_STAGE = 2000
+"""Updates for which weights that were left out may still wait for their turn."""
 
 
 @dataclass
@@ -34,7 +37,21 @@ class _Outsider:
     is_in_forward: bool
     is_copy: bool
     """It has its values from an optimizer's parameter, as in meta-learning."""
+    is_uniform: bool
+    """All its values are equal."""
     steps: int = 0
+
+
+@dataclass
+class _LeftOut:
+    """Weights that a later stage of the training may yet move."""
+
+    found: Draft
+    checksums: list[tuple[weakref.ref[Tensor], object]]
+    since: int
+
+    def draft(self) -> Draft:
+        return self.found
 
 
 class Outsiders:
@@ -45,8 +62,9 @@ class Outsiders:
         self._judged = run.monitor.tags.declare("outsider judged")
         self._frozen: set[int] = set()
         self._new: list[_Outsider] = []
+        self._last_checksums: set[object] = set()
         self._asks = self._fresh_steps = self._empty_updates = self._updates = 0
-        self._some_moved = False
+        self._some_moved = self._waits = False
         walks.readers.append(self._read)
         run.monitor.events.subscribe(events.UpdateStarts, self._before_update)
 
@@ -72,7 +90,10 @@ class Outsiders:
                 # A copy keeps the origin of its values.
                 originals = originals or {id(monitor.origins.makers(p)) for p in self._parameters()}
                 is_copy = id(monitor.origins.makers(leaf)) in originals
-                new = _Outsider(weakref.ref(leaf), total, site, tuple(leaf.shape), inside, is_copy)
+                is_uniform = _is_uniform(leaf)
+                new = _Outsider(
+                    weakref.ref(leaf), total, site, tuple(leaf.shape), inside, is_copy, is_uniform
+                )
                 self._followed[id(leaf)] = new
                 self._new.append(new)
 
@@ -82,6 +103,8 @@ class Outsiders:
             every = (p for model in run.models() for p in model.parameters())
             self._frozen = {id(p) for p in every if not p.requires_grad}
         self._updates += 1
+        if self._waits and run.looks:
+            self._look_at_left_out()
         if not self._followed:
             return
         self._empty_updates = 0 if has_gradient(optimizer) else self._empty_updates + 1
@@ -100,10 +123,24 @@ class Outsiders:
         if due:
             self._judge(optimizer, due)
 
+    def _look_at_left_out(self) -> None:
+        run, reporter = self._run, self._run.monitor.reporter
+        waiting, held = reporter.all_held(_LeftOut), self._held()
+        self._waits = bool(waiting)
+        for key, left in waiting.items():
+            alive = [(p, total) for ref, total in left.checksums if (p := ref()) is not None]
+            has_moved = any(checksum(p) != total for p, total in alive[:1] + alive[-1:])
+            if has_moved or any(id(p) in held for p, _ in alive):
+                reporter.dismiss(key)
+            elif self._updates - left.since >= LONGEST_STAGE:
+                reporter.dismiss(key)
+                run.send(left.found)
+
     def _count_new(self, optimizer: Optimizer) -> None:
         """Parameters that one line makes in step after step."""
         run, (new, self._new) = self._run, (self._new, [])
         self._fresh_steps = self._fresh_steps + 1 if new else 0
+        earlier, self._last_checksums = self._last_checksums, {each.checksum for each in new}
         if not new:
             return
         if self._fresh_steps <= TIMES_REMADE + 2:
@@ -119,10 +156,10 @@ class Outsiders:
             site = outsider.made_at
             if site is None or site.location is None or self._fresh_steps < TIMES_REMADE:
                 continue
-            is_layer = any(places.is_in("torch.nn.modules", each.file) for each in site.stack[-3:])
-            if (outsider.is_in_forward or is_layer or outsider.shape in unused) and _is_as_made(
-                run, outsider
-            ):
+            # Values that are set by hand, alike each time, are a fixed filter or table.
+            is_fixed = outsider.checksum in earlier and not outsider.is_uniform
+            is_to_learn = (outsider.is_in_forward or _is_in_layer(site)) and not is_fixed
+            if (is_to_learn or outsider.shape in unused) and _is_as_made(run, outsider):
                 self._report_remade(outsider, run.of(optimizer))
                 return
 
@@ -159,13 +196,24 @@ class Outsiders:
             and (p.element_size() >= 4 or not self._some_moved)
             and any_nonzero([p.grad])
         ]
+        if not holds_others:
+            fixed = _of_fixed_models(run, held) - self._frozen
+            still = [p for p in still if id(p) not in fixed]
         meant = set() if holds_others else self._look_frozen_on_purpose(held) - self._frozen
         forgotten = [p for p in still if id(p) not in meant]
         if chosen := forgotten or still:
             severity: Severity = "warning" if forgotten else "note"
-            self._report(
+            draft = self._draft(
                 run.of(optimizer), {id(p): outsiders[id(p)] for p in chosen}, holds_others, severity
             )
+            own = optimizers.parameters(optimizer)
+            is_replaced = any(p.requires_grad and p.grad is None for p in own)
+            if holds_others or is_replaced or _in_plain_containers(run, set(map(id, chosen))):
+                run.send(draft)
+            elif not run.is_silenced(draft):
+                checksums = [(weakref.ref(p), outsiders[id(p)].checksum) for p in chosen]
+                left, self._waits = _LeftOut(draft, checksums, self._updates), True
+                run.monitor.reporter.hold((_LeftOut, draft.site.line, severity), left, "end")
 
     def _look_frozen_on_purpose(self, held: set[int]) -> set[int]:
         """Weights from a checkpoint, and those of a second model like the trained one."""
@@ -181,16 +229,17 @@ class Outsiders:
                 meant.update(map(id, model.parameters()))
         return meant
 
-    def _report(
+    def _draft(
         self,
         known: Known,
         still: dict[int, _Outsider],
         holds_others: bool,
         severity: Severity,
-    ) -> None:
+    ) -> Draft:
         run = self._run
         named = _in_plain_containers(run, set(still))
         hidden = next(iter(named.values()), None)
+        paths, first = run.names(), next(iter(still.values()))
         if hidden:
             hint = (
                 f"`{hidden.partition('[')[0]}` is a plain list or dict, which `parameters()` "
@@ -200,30 +249,42 @@ class Outsiders:
             hint = (
                 "make the optimizer from the model that is trained, after it is copied or replaced"
             )
+        elif paths.keys().isdisjoint(still) and first.made_at and not _is_in_layer(first.made_at):
+            hint = (
+                "give it to the optimizer; in a module, keep the `nn.Parameter` itself as the "
+                "attribute, and write `nn.Parameter(x.to(...))`, not `nn.Parameter(x).to(...)`"
+            )
         else:
             hint = (
                 "make the optimizer after the model's last change, from all weights that should learn, "
                 "or call `add_param_group`; if they are meant to stay, call `requires_grad_(False)`"
             )
-        paths = run.names()
         for key in filter(still.__contains__, (*paths, *still)):
             named.setdefault(key, paths.get(key) or f"Parameter{list(still[key].shape)}")
         names, made_at = list(named.values()), still[next(iter(named))].made_at
         has, it = ("have", "them") if names[1:] else ("has", "it")
         instead = ", and none of its own parameters gets a gradient" * holds_others
-        run.send(
-            run.draft(
-                CODE,
-                f"{listed(names)} {has} had a gradient for {PATIENCE} steps and {has} not moved: "
-                f"{known.words} does not hold {it}{instead}",
-                hint,
-                known.made_at,
-                (f"`{names[0]}` was made at", made_at if len(names) <= 2 or hidden else None),
-                severity,
-                steps=PATIENCE,
-                parameters=names,
-            )
+        return run.draft(
+            CODE,
+            f"{listed(names)} {has} had a gradient for {PATIENCE} steps and {has} not moved: "
+            f"{known.words} does not hold {it}{instead}",
+            hint,
+            known.made_at,
+            (f"`{names[0]}` was made at", made_at if len(names) <= 2 or hidden else None),
+            severity,
+            steps=PATIENCE,
+            parameters=names,
         )
+
+
+def _is_uniform(parameter: Tensor) -> bool:
+    values = dispatch.stored_values(parameter)
+    first = [] if values is None else dispatch.tolist(values.detach().flatten()[:256])
+    return len(set(first)) == 1
+
+
+def _is_in_layer(site: Site) -> bool:
+    return any(places.is_in("torch.nn.modules", each.file) for each in site.stack[-3:])
 
 
 def _is_as_made(run: Run, outsider: _Outsider) -> bool:
@@ -234,6 +295,12 @@ def _is_as_made(run: Run, outsider: _Outsider) -> bool:
     loaded = (p for module, _ in run.loaded.items() for p in module.parameters(recurse=False))
     is_changed = checksum(parameter) != outsider.checksum or run.trained.get(parameter)
     return not is_changed and not any(each is parameter for each in loaded)
+
+
+def _of_fixed_models(run: Run, held: set[int]) -> set[int]:
+    """The weights of models in `eval` mode that only pass gradients on, as in style transfer."""
+    weights = (set(map(id, model.parameters())) for model in run.models() if not model.training)
+    return {key for own in weights if held.isdisjoint(own) for key in own}
 
 
 def _layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
