@@ -1,7 +1,10 @@
-"""Modules that wrap another."""
+"""A module's parts, and modules that wrap another."""
 
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
+
+# A program's class may give these names another meaning, such as a list of parameter groups.
+parameters_of, modules_of = Module.parameters, Module.modules
 
 
 def uncompiled(module: Module) -> Module:
@@ -18,7 +21,7 @@ def unwrapped(module: Module) -> Module:
 def is_sharded(module: Module) -> bool:
     """Whether its forward pass gathers weights from other ranks, as under FSDP."""
     marks = ("device_mesh", "_fsdp_flattened", "_is_flat_param")
-    return any(hasattr(weight, mark) for weight in module.parameters() for mark in marks)
+    return any(hasattr(weight, mark) for weight in parameters_of(module) for mark in marks)
 
 
 def plain_path(path: str) -> str:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from torch.nn import Module
 
-from torchsan._compat.modules import plain_path
+from torchsan._compat.modules import parameters_of, plain_path
 
 
 def largest_first(models: Iterable[Module]) -> list[Module]:
     """Each once. A part that was also called by itself then comes after its model."""
     distinct = {id(model): model for model in models}.values()
-    return sorted(distinct, key=lambda model: -sum(1 for _ in model.parameters()))
+    return sorted(distinct, key=lambda model: -sum(1 for _ in parameters_of(model)))
 
 
 def parameter_names(models: Iterable[Module]) -> dict[int, str]:

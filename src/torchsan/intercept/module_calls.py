@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 
 from torchsan._compat import autograd, dispatch, hooks
 from torchsan._compat.hooks import PLAIN_CALL
+from torchsan._compat.modules import parameters_of
 from torchsan.core.events import CallEnded, CallStarts, ValueRead
 from torchsan.core.monitor import Monitor, active
 from torchsan.core.patches import patched, when_imported
@@ -77,9 +78,11 @@ def _counts_as_glue(module: nn.Module) -> bool:
         return False
     if (known := _is_glue.get(module)) is None:
         has_state = any(
-            next(each, None) is not None for each in (module.parameters(), module.buffers())
+            next(each, None) is not None for each in (parameters_of(module), module.buffers())
         )
-        is_loss = isinstance(module, hooks.loss_class()) and next(module.parameters(), None) is None
+        is_loss = (
+            isinstance(module, hooks.loss_class()) and next(parameters_of(module), None) is None
+        )
         is_own_graph = isinstance(module, GraphModule) and hooks.in_compiled_function()
         known = _is_glue[module] = is_loss or is_own_graph or not has_state
     return known

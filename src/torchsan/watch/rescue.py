@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchsan import files
+from torchsan._compat.modules import parameters_of
 from torchsan.findings import Finding, Remark
 from torchsan.watch.states import Models
 from torchsan.watch.tape import Tape, as_kept
@@ -19,7 +20,7 @@ def save(
     """Write the file, and give the finding with its path, or with the reason why there is none."""
     rank = "" if finding.rank is None else f"-rank-{finding.rank}"
     path = folder / f"step-{finding.step}{rank}.pt"
-    models = [model for model in known.known if next(model.parameters(), None) is not None]
+    models = [model for model in known.known if next(parameters_of(model), None) is not None]
     state = {
         "step": finding.step,
         "models": [model.state_dict() for model in models],

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsan._compat import dispatch, hooks
+from torchsan._compat.modules import modules_of, parameters_of
 
 LARGEST_BUFFER = 1 << 16
 """Larger buffers are masks and tables that never change, and would be costly to copy each step."""
@@ -35,7 +36,7 @@ class Models:
         if not isinstance(function, nn.Module) or type(function).__hash__ is None:
             return UNKNOWN_SIZE
         if (count := self._sizes.get(function)) is None:
-            weights = (each for each in function.parameters() if not nn.parameter.is_lazy(each))
+            weights = (each for each in parameters_of(function) if not nn.parameter.is_lazy(each))
             count = self._sizes[function] = sum(each.numel() for each in weights)
         return count
 
@@ -66,7 +67,7 @@ class Models:
 def _buffer_slots(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
     return [
         (table, name)
-        for part in module.modules()
+        for part in modules_of(module)
         for table in [hooks.buffer_table(part)]
         for name, buffer in table.items()
         if buffer is not None and (nn.parameter.is_lazy(buffer) or buffer.numel() <= LARGEST_BUFFER)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import dispatch
+from torchsan._compat.modules import parameters_of
 from torchsan.checks.nonfinite import measuring, python_tests, reads
 from torchsan.checks.nonfinite.damage import CANNOT_TELL
 from torchsan.checks.nonfinite.evidence import NAN
@@ -148,7 +149,7 @@ class Leaks:
 def _has_16_bits(tape: Tape) -> bool:
     calls = [entry for entry in tape.entries if entry.kind == "call"]
     modules = (entry.function for entry in calls if isinstance(entry.function, torch.nn.Module))
-    has_narrow_weights = any(p.element_size() == 2 for each in modules for p in each.parameters())
+    has_narrow_weights = any(p.element_size() == 2 for each in modules for p in parameters_of(each))
     return has_narrow_weights or any(entry.context.autocast for entry in calls)
 
 

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from torchsan._compat import autograd, dispatch
+from torchsan._compat.modules import parameters_of
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import WITHOUT_TENSORS, base_of
 from torchsan.core.batches import Batch
@@ -368,7 +369,7 @@ class Tape:
         self._stepped, self._written, self.is_whole = None, None, True
         for entry in self.entries:
             weights = (
-                entry.function.parameters() if isinstance(entry.function, torch.nn.Module) else ()
+                parameters_of(entry.function) if isinstance(entry.function, torch.nn.Module) else ()
             )
             stays = (
                 bool(stepped) and entry.context.with_grad and not (entry.is_used or entry.is_old)

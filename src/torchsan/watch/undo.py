@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from torchsan._compat import dispatch, hooks
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan.core.monitor import Monitor
 from torchsan.core.random_state import without_side_effects
 from torchsan.core.rules import Call
@@ -30,8 +31,9 @@ class Undo(ExitStack):
         return is_new
 
     def keep(self, model: nn.Module) -> None:
-        for module in filter(self._is_new, model.modules()) if id(model) not in self._seen else ():
-            self.set_gradients_aside(module.parameters(recurse=False))
+        parts = () if id(model) in self._seen else modules_of(model)
+        for module in filter(self._is_new, parts):
+            self.set_gradients_aside(parameters_of(module, recurse=False))
             tables: list[Any] = [vars(module), hooks.buffer_table(module)]
             own = (value for name, value in vars(module).items() if not hasattr(nn.Module, name))
             for table in [*tables, *(value for value in own if type(value) is list)]:

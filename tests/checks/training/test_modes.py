@@ -1,6 +1,7 @@
 """Evaluations in training mode, and training in `eval` mode."""
 
 import copy
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -226,6 +227,28 @@ def a_frozen_encoder_runs_first_in_the_validation():
     with torch.no_grad():
         model(encoder(batch()[0]))
     fit(model, 10, optimizer)
+
+
+@healthy
+def a_transformer_is_evaluated_on_nested_tensors():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)
+    model, padding = nn.TransformerEncoder(layer, 1).eval(), torch.ones(2, 3).triu(1).bool()
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        model(torch.randn(2, 3, 4), src_key_padding_mask=padding).numpy()
+
+
+class OwnNames(nn.Sequential):
+    def parameters(self):
+        return [{"params": layer.parameters()} for layer in self]
+
+
+@faulty(TRAINING)
+def a_model_with_its_own_parameters_and_modules():
+    (model := OwnNames(*dropping())).modules = ["body", "head"]
+    model.load_state_dict(model.state_dict())
+    optimizer = sgd(model)
+    for _ in range(4):
+        validate(fit(model, 4, optimizer))
 
 
 @programs.parametrize

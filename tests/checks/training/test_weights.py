@@ -1,6 +1,7 @@
 """Weights that never move, and checkpoints that did not load."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -275,6 +276,12 @@ def test_the_origin_is_that_of_the_parameter_that_is_named(order):
 
     [finding] = findings_of(program)
     assert (finding.details["parameters"][0], mark(finding.origin)) == ("first", "first")
+
+
+@healthy
+def a_scripted_model_is_loaded():
+    with warnings.catch_warnings(action="ignore"):
+        torch.jit.script(mlp()).load_state_dict(mlp().state_dict())
 
 
 @programs.parametrize

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchsan._compat import modules
+from torchsan._compat.modules import parameters_of
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -21,7 +22,7 @@ class ModelCall:
         self._model = model
         self._left_out = left_out
         self._device = next(
-            (each.device for each in chain(model.parameters(), model.buffers())), None
+            (each.device for each in chain(parameters_of(model), model.buffers())), None
         )
         inner = modules.uncompiled(model)
         if isinstance(inner, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):

@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from torchsan._compat import dispatch
+from torchsan._compat.modules import modules_of, parameters_of
 
 
 class _Snapshot:
@@ -27,7 +28,7 @@ class _Snapshot:
         values = self._attributes.values()
         self._containers = [(v, copy.copy(v)) for v in values if isinstance(v, dict | list | set)]
         self._generators = [(v, v.get_state()) for v in values if isinstance(v, torch.Generator)]
-        owned = chain(module.parameters(recurse=False), module.buffers(recurse=False), values)
+        owned = chain(parameters_of(module, recurse=False), module.buffers(recurse=False), values)
         self.tensors = [(t, type(t), t.data) for t in owned if isinstance(t, Tensor)]
 
     def rewind(self, module: Module) -> None:
@@ -61,7 +62,7 @@ class ModelState:
         """Remember `model` as it is now, unless it is remembered already."""
         if not self._knows(model):
             with dispatch.without_modes(), dispatch.without_torch_function():
-                for module in model.modules():
+                for module in modules_of(model):
                     if not self._knows(module):
                         self._keep(module)
 

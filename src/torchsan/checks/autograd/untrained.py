@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan._compat.tensors import readable_values
 from torchsan.checks.autograd.kinds import KINDS, Cut
 from torchsan.checks.autograd.reach import Reach
@@ -111,8 +112,8 @@ class Untrained:
     def _names(self, weights: list[Tensor]) -> dict[int, str]:
         """Those of a layer in eval mode are left out: it is frozen on purpose."""
         models = self._monitor.sites.models()
-        layers = (layer for model in models for layer in model.modules() if not layer.training)
-        frozen = {id(weight) for layer in layers for weight in layer.parameters(recurse=False)}
+        layers = (layer for model in models for layer in modules_of(model) if not layer.training)
+        frozen = {id(weight) for layer in layers for weight in parameters_of(layer, recurse=False)}
         names = parameter_names(models)
         return {
             id(weight): names.get(id(weight)) or f"a tensor of shape {list(weight.shape)}"

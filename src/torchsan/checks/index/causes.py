@@ -7,6 +7,7 @@ of causes, the most telling first; its last one always answers.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from torchsan._compat.modules import modules_of
 from torchsan.core.fault import Context
 
 # What a NaN or an infinity becomes as an int32 or an int64, by processor.
@@ -61,7 +62,7 @@ def likely_cause(causes: Sequence[Cause], overrun: Overrun, context: Context) ->
 
 def is_transformers(context: Context) -> bool:
     return context.model is not None and any(
-        hasattr(module, "resize_token_embeddings") for module in context.model.modules()
+        hasattr(module, "resize_token_embeddings") for module in modules_of(context.model)
     )
 
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from torchsan._compat import autograd
+from torchsan._compat.modules import parameters_of
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.shape.history import History, Step
@@ -130,7 +131,7 @@ def _python_call(
     given = {n: value for n, value in given.items() if value is not parameters[n].default}
     if layer is None:
         return f"F.{failure.function}", given
-    dtype = next((each.dtype for each in layer.parameters()), torch.float32)
+    dtype = next((each.dtype for each in parameters_of(layer)), torch.float32)
     state = f".to({dtype})" * (dtype != torch.float32) + ".eval()" * (not layer.training)
     return f"torch.nn.{type(layer).__name__}({layer.extra_repr()}){state}", given
 

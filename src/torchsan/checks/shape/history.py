@@ -19,6 +19,7 @@ from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
 from torchsan._compat import autograd, dispatch
+from torchsan._compat.modules import parameters_of
 from torchsan._compat.ops import OpInfo
 from torchsan._compat.tensors import base_of, tensors_in
 from torchsan.core.monitor import Monitor
@@ -147,7 +148,7 @@ class History:
         return view or Step(tensor, operands=(made,), is_view=True)
 
     def note_weights(self, model: Module) -> None:
-        for weight in model.parameters():
+        for weight in parameters_of(model):
             if not is_lazy(weight) and _has_storage(weight):
                 self._of_storage(weight).is_weight = True
 
@@ -168,12 +169,13 @@ class History:
         if site is None or self._thread.in_optimizer:
             return
         given: object = None
-        if info.name in COPIES:
+        # A nested tensor, as in `TransformerEncoder`'s evaluation, has no shape to ask for.
+        if info.name in COPIES and not call.args[0].is_nested:
             # `model.to(device)` copies every weight in one line, and each has a line of its own.
             source = self.of(call.args[0])
             given = source if source.is_source else None
         elif not info.is_pointwise and call.values is not None and call.args:
-            given = getattr(call.args[0], "shape", None)
+            given = None if getattr(call.args[0], "is_nested", True) else call.args[0].shape
         results = call.results
         if results is None:
             results = [each for each in tensors_in(call.result) if self._is_new(each, info)]

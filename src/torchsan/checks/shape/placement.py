@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan.checks.shape import tracing, words
 from torchsan.checks.shape.failure import Failure
 from torchsan.checks.shape.history import History, Step
@@ -63,7 +64,7 @@ def _odd_dtype(failure: Failure, models: list[Module]) -> tuple[Step, torch.dtyp
     if not steps or not (len(set(map(dtype_of, steps))) > 1 or "result type" in failure.text):
         return None
     # The dtype of most of the model's weights is the one that the program means.
-    usual = Counter(weight.dtype for model in models for weight in model.parameters())
+    usual = Counter(weight.dtype for model in models for weight in parameters_of(model))
     default = torch.get_default_dtype()
     wanted = max(
         map(dtype_of, floats or steps),
@@ -154,7 +155,7 @@ def device_fault(failure: Failure, history: History) -> tuple[Fault, Step] | Non
 def _device_hint(failure: Failure, history: History, odd: Step, made: Step) -> str:
     modules = failure.site.modules
     if tracing.is_of_weight(odd):
-        if len(modules) > 1 and all(modules[0] is not each for each in modules[1].modules()):
+        if len(modules) > 1 and all(modules[0] is not each for each in modules_of(modules[1])):
             return (
                 "the layer is not registered in its model, so `.to(device)` passes it by: build it "
                 "in `__init__`, and keep a list of layers in an `nn.ModuleList`"

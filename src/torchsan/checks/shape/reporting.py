@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from torchsan._compat.modules import parameters_of
 from torchsan._compat.tensors import base_of, tensors_in
 from torchsan.checks.shape import broadcast, placement, size_faults, sizes, tracing, words
 from torchsan.checks.shape import failure as failures
@@ -123,7 +124,7 @@ class Mismatches:
             self._history.note_weights(model)
         for name, step in failure.operands:
             step.is_weight |= name in ("weight", "running_mean")  # A loss's or a norm's buffer.
-        if not any(next(model.parameters(), None) is not None for model in models):
+        if not any(next(parameters_of(model), None) is not None for model in models):
             models = self._monitor.sites.models()
         if failure.owner is not None:
             models = [failure.owner[1]]

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from torch.nn import Module, RNNBase
 from torch.nn.parameter import is_lazy
 
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan.checks.shape import tracing, words
 from torchsan.checks.shape.failure import Failure, layer_at, layer_name
 from torchsan.checks.shape.history import RESHAPES, SLICES, TRANSPOSES, History, Step
@@ -32,7 +33,7 @@ def fault(
     theirs = tracing.decisions(mismatch.other) if mismatch.other else []
     blamed = _blamed(mismatch, ours, theirs, models, has_worked)
     if tensor is not None and (layer := _sequence_first(mismatch)):
-        made = tracing.decisions(Axis(history.of(next(layer.parameters())), 0))[-1].axis.step
+        made = tracing.decisions(Axis(history.of(next(parameters_of(layer))), 0))[-1].axis.step
         fix = (
             f"if the batch comes first, build the `{type(layer).__name__}` with `batch_first=True`"
         )
@@ -95,7 +96,7 @@ def _blamed(
         whole, needed = max(sizes[0], 1), mismatch.wanted
         weights = [w for w in weights if w in theirs or _may_give(w.axis.size, whole, needed)]
     if weights:
-        layers = {module for model in models for module in model.modules()}
+        layers = {module for model in models for module in modules_of(model)}
         rarest = min(weights, key=lambda d: (_layers_with(d.axis.size, layers), d in ours))
         only_weights = not theirs and all(each.is_weight for each in ours if not each.sources)
         if untried or only_weights or _layers_with(rarest.axis.size, layers) <= 1:
@@ -149,7 +150,9 @@ def _layout_decided(axis: Axis, failure: Failure) -> Step | None:
 def _layers_with(size: int, layers: Iterable[Module]) -> int:
     """A size that only one layer has is the likelier to be a slip."""
     return sum(
-        any(not is_lazy(each) and size in each.shape for each in layer.parameters(recurse=False))
+        any(
+            not is_lazy(each) and size in each.shape for each in parameters_of(layer, recurse=False)
+        )
         for layer in layers
     )
 

@@ -4,6 +4,7 @@ import weakref
 
 from torch import Tensor, nn
 
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan.checks.training.calls import StateLoaded
 from torchsan.checks.training.run import Run
 from torchsan.findings.words import counted
@@ -21,15 +22,17 @@ class Checkpoints:
         unexpected = list(getattr(event.result, "unexpected_keys", ()))
         own = dict(module.named_parameters())
         matched = [name for name in own if name not in missing]
-        for path in {name.rpartition(".")[0] for name in matched}:
-            run.loaded.set(module.get_submodule(path), True)
+        paths = {name.rpartition(".")[0] for name in matched}
+        for path, part in module.named_modules():  # A scripted module has no `get_submodule`.
+            if path in paths:
+                run.loaded.set(part, True)
         renamed = _renamed(event, {n: p for n, p in own.items() if n in missing}, unexpected)
         if matched and len(renamed) <= len(matched):
             self._dismiss(module)
             return
         site = run.monitor.sites.live()
         # A second state dict may add to a first, and a library may load a checkpoint part by part.
-        is_addition = site.is_in_package or any(map(run.loaded.get, module.modules()))
+        is_addition = site.is_in_package or any(map(run.loaded.get, modules_of(module)))
         if not own or (not unexpected and (is_addition or event.state)):
             return
         message = (
@@ -67,7 +70,7 @@ class Checkpoints:
 
 
 def _overlap(one: nn.Module, other: nn.Module) -> bool:
-    return not set(map(id, one.parameters())).isdisjoint(map(id, other.parameters()))
+    return not set(map(id, parameters_of(one))).isdisjoint(map(id, parameters_of(other)))
 
 
 def _renamed(

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from torchsan._compat import training
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan.checks.training.calls import ModeSet
 from torchsan.checks.training.evaluation import Evaluations
 from torchsan.checks.training.forwards import Forwards, outermost_call
@@ -52,7 +53,7 @@ class EvalMode:
         if id(module) in self._inside:  # `train` calls itself on each child.
             self._inside.remove(id(module))
             return
-        self._inside = {id(each) for each in module.modules()} - {id(module)}
+        self._inside = {id(each) for each in modules_of(module)} - {id(module)}
         if event.training:
             self._switches.drop(module)
             self._fresh.drop(module)
@@ -94,7 +95,7 @@ class EvalMode:
             if switch.updates >= PATIENCE and not switch.is_repeated:
                 continue
             learning = {id(p) for p in optimizers.parameters(event.optimizer) if p.grad is not None}
-            own = list(map(id, model.parameters()))
+            own = list(map(id, parameters_of(model)))
             if switch.updates == 0 and not self._all_off(model):
                 self._switches.drop(model)
             elif 2 * len(learning.intersection(own)) > len(own):
@@ -106,7 +107,7 @@ class EvalMode:
 
     def _layers(self, model: nn.Module) -> list[nn.Module]:
         return [
-            each for each in model.modules() if _depends_on_mode(each) or self._dropping.get(each)
+            each for each in modules_of(model) if _depends_on_mode(each) or self._dropping.get(each)
         ]
 
     def _all_off(self, model: nn.Module) -> bool:
@@ -137,14 +138,14 @@ class EvalMode:
 
 
 def _holds(whole: nn.Module, part: nn.Module) -> bool:
-    return any(each is part for each in whole.modules())
+    return any(each is part for each in modules_of(whole))
 
 
 def _is_frozen_part(part: nn.Module, model: nn.Module) -> bool:
     """Other layers of the model are in training mode. A wrapper has none of its own."""
-    inside = set(map(id, part.modules()))
-    others = (each for each in model.modules() if each.training and id(each) not in inside)
-    return any(True for each in others for _ in each.parameters(recurse=False))
+    inside = set(map(id, modules_of(part)))
+    others = (each for each in modules_of(model) if each.training and id(each) not in inside)
+    return any(True for each in others for _ in parameters_of(each, recurse=False))
 
 
 def _depends_on_mode(module: nn.Module) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsan._compat import autograd, dispatch, training
+from torchsan._compat.modules import modules_of
 from torchsan._compat.tensors import tensors_in
 from torchsan.checks.training.forwards import Forwards, Outermost, outermost_call
 from torchsan.checks.training.run import Run
@@ -95,7 +96,8 @@ class Evaluations:
         on(events.Ending, lambda event: self._close(at_end=event.error is None))
 
     def _has_learnt(self, model: nn.Module) -> bool:
-        return self._run.monitor.session.step > 0 or any(map(self._run.is_loaded, model.modules()))
+        run = self._run
+        return run.monitor.session.step > 0 or any(map(run.is_loaded, modules_of(model)))
 
     def _call_starts(self, model: nn.Module) -> None:
         """At `watch`: the first pass without gradients from each line is looked into."""
@@ -161,7 +163,7 @@ class Evaluations:
         words = "batch norm with the statistics of each batch" if is_norm else "dropout"
         stretch = _Stretch(weakref.ref(model), site, has_grad, not model.training, (words, site))
         site.pin_module()
-        is_part = any(each is layer for each in model.modules())
+        is_part = any(each is layer for each in modules_of(model))
         stretch.is_unreached = isinstance(layer, training.dropout_class()) and not is_part
         stretch.is_bare = layer is model and isinstance(layer, training.dropout_class())
         # A layer that `eval()` has reached, and that is in training mode, was set back on purpose.

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan._compat import dispatch
+from torchsan._compat.tensors import readable_values
 from torchsan.checks.training import calls
-from torchsan.checks.training.run import EARLY_UPDATES, Known, Run, is_readable
+from torchsan.checks.training.run import EARLY_UPDATES, Known, Run
 from torchsan.core import events, optimizers
 from torchsan.core.sites import Site
 from torchsan.findings.words import number
@@ -137,8 +137,8 @@ class _Losses:
 def _sample(optimizer: Optimizer) -> Tensor:
     every = optimizers.parameters(optimizer)
     every = [each for each in every if each.requires_grad]
-    stored = map(dispatch.stored_values, every[:: len(every) // SAMPLED_TENSORS + 1])
-    flat = (each.detach().flatten() for each in stored if each is not None and is_readable(each))
+    stored = map(readable_values, every[:: len(every) // SAMPLED_TENSORS + 1])
+    flat = (each.detach().flatten() for each in stored if each is not None)
     parts = [each[:: len(each) // SAMPLED_VALUES + 1].cpu() for each in flat]
     return torch.cat([torch.zeros(0, device="cpu"), *parts])
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchsan._compat import training
+from torchsan._compat.modules import parameters_of
 from torchsan.checks.training.calls import OptimizerMade
 from torchsan.core import events, optimizers
 from torchsan.core.fault import Fault
@@ -102,7 +103,7 @@ class Run:
 
     def is_loaded(self, module: nn.Module) -> bool:
         """Whether the module's own parameters were read from a checkpoint."""
-        own = module.parameters(recurse=False)
+        own = parameters_of(module, recurse=False)
         return bool(self.loaded.get(module)) or any(map(training.is_from_file, own))
 
     def draft(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchsan._compat import dispatch, graphs
+from torchsan._compat.modules import modules_of, parameters_of
 from torchsan.checks.training.gradients import has_gradient
 from torchsan.checks.training.graphs import Graphs, Node
 from torchsan.checks.training.run import Known, Run, listed
@@ -100,7 +101,7 @@ class Outsiders:
     def _before_update(self, event: events.UpdateStarts) -> None:
         run, optimizer = self._run, event.optimizer
         if run.looks and not self._updates:
-            every = (p for model in run.models() for p in model.parameters())
+            every = (p for model in run.models() for p in parameters_of(model))
             self._frozen = {id(p) for p in every if not p.requires_grad}
         self._updates += 1
         if self._waits and run.looks:
@@ -219,14 +220,14 @@ class Outsiders:
         """Weights from a checkpoint, and those of a second model like the trained one."""
         run = self._run
         meant: set[int] = set()
-        parts = [part for model in run.models() for part in model.modules()]
+        parts = [part for model in run.models() for part in modules_of(model)]
         for part in filter(run.is_loaded, parts):
-            meant.update(map(id, part.parameters(recurse=False)))
+            meant.update(map(id, parameters_of(part, recurse=False)))
         models = run.models()
-        trained = [_layout(m) for m in models if not held.isdisjoint(map(id, m.parameters()))]
+        trained = [_layout(m) for m in models if not held.isdisjoint(map(id, parameters_of(m)))]
         for model in models:
-            if held.isdisjoint(map(id, model.parameters())) and _layout(model) in trained:
-                meant.update(map(id, model.parameters()))
+            if held.isdisjoint(map(id, parameters_of(model))) and _layout(model) in trained:
+                meant.update(map(id, parameters_of(model)))
         return meant
 
     def _draft(
@@ -292,14 +293,14 @@ def _is_as_made(run: Run, outsider: _Outsider) -> bool:
     parameter = outsider.parameter()
     if parameter is None or outsider.is_copy:
         return not outsider.is_copy
-    loaded = (p for module, _ in run.loaded.items() for p in module.parameters(recurse=False))
+    loaded = (p for module, _ in run.loaded.items() for p in parameters_of(module, recurse=False))
     is_changed = checksum(parameter) != outsider.checksum or run.trained.get(parameter)
     return not is_changed and not any(each is parameter for each in loaded)
 
 
 def _of_fixed_models(run: Run, held: set[int]) -> set[int]:
     """The weights of models in `eval` mode that only pass gradients on, as in style transfer."""
-    weights = (set(map(id, model.parameters())) for model in run.models() if not model.training)
+    weights = (set(map(id, parameters_of(model))) for model in run.models() if not model.training)
     return {key for own in weights if held.isdisjoint(own) for key in own}
 
 

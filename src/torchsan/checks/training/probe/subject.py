@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsan._compat import dispatch, training
-from torchsan._compat.modules import uncompiled
+from torchsan._compat.modules import modules_of, uncompiled
 from torchsan._compat.tensors import tensors_in
 from torchsan.core.monitor import Monitor
 from torchsan.core.random_state import without_side_effects
@@ -64,7 +64,7 @@ class Subject:
 def _copy(model: nn.Module) -> nn.Module:
     """A copy in `eval` mode with none of the program's hooks, and weights of its own to write to."""
     memo: dict[int, Any] = {}
-    for module in model.modules():
+    for module in modules_of(model):
         for table in training.forward_hook_tables(module):
             # Those of torch compute weights, as for pruning.
             own = [(key, hook) for key, hook in table.items() if _is_torchs(hook)]
@@ -77,7 +77,7 @@ def _copy(model: nn.Module) -> nn.Module:
             elif not tensor.is_leaf:
                 memo[id(tensor)] = tensor.detach().clone()
     twin = copy.deepcopy(model, memo)
-    for module in twin.modules():
+    for module in modules_of(twin):
         # cuDNN's recurrent layers have no backward pass in `eval` mode.
         module.training = isinstance(module, nn.RNNBase)
         if isinstance(module, nn.RNNBase):
