@@ -72,3 +72,20 @@ def test_a_bad_gradient_is_blamed_on_its_line_whichever_thread_ran_it(forward, i
 
     finding = error_of(lambda: trained([weight], loss))
     assert (finding.phase, mark(finding.location)) == ("backward", "culprit")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "value cannot be converted to type at::Half without overflow",
+        "DataLoader worker (pid 12) is killed by signal: Killed.",
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000000000 bytes.",
+        "mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)",
+        "\"addmm_impl_cpu_\" not implemented for 'Half'",
+        "a leaf Variable that requires grad is being used in an in-place operation.",
+    ],
+)
+def test_an_error_of_the_programs_in_the_words_of_torch_is_no_finding(words):
+    with pytest.raises(RuntimeError), torchsan.guard() as run:
+        raise RuntimeError(words)
+    assert not run.findings

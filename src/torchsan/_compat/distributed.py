@@ -146,7 +146,12 @@ def work_of(result: Any) -> Any:
     return dist.Work.unbox(result[-1] if isinstance(result, tuple) else result)
 
 
-_PASSING_ON = ("distributed_c10d.py", "c10d_logger.py", "distributed/utils.py", "torch/_ops.py")
+_PASSING_ON = (
+    "distributed_c10d.py",
+    "c10d_logger.py",
+    "/torch/distributed/utils.py",
+    "torch/_ops.py",
+)
 _ISSUERS: dict[str, Issuer] = {
     "/torch/autograd/graph.py": "gradients",
     "/torch/distributed/algorithms/ddp_comm_hooks/": "gradients",

@@ -181,6 +181,12 @@ class Site:
         return {**worked_out, "stack": stack, "_frames": [], "_modules": [], "origins": {}}
 
 
+def has_programs_words(error: BaseException) -> bool:
+    """Whether the program raised it, and had no error of a library's that it could quote."""
+    is_alone = error.__cause__ is None and error.__context__ is None
+    return is_alone and Site.of_traceback(error.__traceback__).is_programs_raise
+
+
 class _Stack:
     """A node in the tree of all call stacks seen.
 

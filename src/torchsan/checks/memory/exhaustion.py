@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from typing import Any
 
+from torch import OutOfMemoryError
 from torch.nn import Parameter
 
 from torchsan._compat.autograd import node_behind
@@ -17,7 +18,7 @@ from torchsan.core.fault import Fault
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
 from torchsan.core.rules import Call
-from torchsan.core.sites import Site
+from torchsan.core.sites import Site, has_programs_words
 from torchsan.findings import Place, Remark
 from torchsan.findings.words import size
 from torchsan.logs import allocations
@@ -44,6 +45,8 @@ class Exhaustion:
         return NotImplemented
 
     def _explain(self, error: Exception) -> None:
+        if not isinstance(error, MemoryError | OutOfMemoryError) and has_programs_words(error):
+            return
         reporter, site = self._monitor.reporter, Site.of_traceback(error.__traceback__)
         if place := _place_of(error):
             if draft := self._out_of_memory(error, place, site):

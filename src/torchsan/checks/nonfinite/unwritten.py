@@ -6,6 +6,7 @@ known bytes at each end, and counts as unwritten only while they are still there
 
 import ctypes
 import dataclasses
+from os.path import basename
 from typing import NamedTuple
 
 import torch
@@ -152,7 +153,9 @@ def _accumulates(info: OpInfo) -> bool:
 
 def _is_scratch(site: Site) -> bool:
     last = site.stack[-1] if site.stack else None
-    return autograd.in_backward() or bool(last and last.library and "functional" in last.file)
+    return autograd.in_backward() or bool(
+        last and last.library and "functional" in basename(last.file)
+    )
 
 
 def _is_read(info: OpInfo, bound: dict[str, object], operand: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torchsan.checks.precision.wide_copies import WideCopies
 from torchsan.core.events import ProgramFailed
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
-from torchsan.core.sites import Site
+from torchsan.core.sites import Site, has_programs_words
 
 
 class RefusedConstants:
@@ -57,6 +57,6 @@ class RefusedConstants:
 
     def _program_failed(self, error: Exception) -> None:
         """At level `watch`, and where the number is refused before any op runs."""
-        if (dtype := float_faults.refused_dtype(error)) is not None:
+        if (dtype := float_faults.refused_dtype(error)) and not has_programs_words(error):
             site = Site.of_traceback(error.__traceback__)
             self._monitor.reporter.report(float_faults.constant_overflow(None, dtype), site)
