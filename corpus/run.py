@@ -94,7 +94,9 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(PROGRAMS))
     parser.add_argument("--levels", nargs="+", choices=LEVELS, default=LEVELS)
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--length", type=int, default=1, help="multiplies the number of steps")
     options = parser.parse_args()
+    ENVIRONMENT["CORPUS_LENGTH"] = str(options.length)
     if unknown := set(options.names) - set(PROGRAMS):
         parser.error(f"there is no program called {min(unknown)}")
     with ThreadPoolExecutor(options.jobs) as pool:

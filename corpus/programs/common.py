@@ -11,6 +11,8 @@ import time
 import numpy as np
 import torch
 
+LENGTH = int(os.environ.get("CORPUS_LENGTH", "1"))
+"""Multiplies the number of steps."""
 WORDS = "the a cat dog bird sees likes finds near under red small old house tree river".split()  # noqa: SIM905
 
 
@@ -52,7 +54,7 @@ def language_model():
 TRAINER = {
     "output_dir": "out",
     "per_device_train_batch_size": 16,
-    "num_train_epochs": 1,
+    "num_train_epochs": LENGTH,
     "save_strategy": "no",
     "report_to": [],
     "use_cpu": True,

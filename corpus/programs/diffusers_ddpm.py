@@ -1,7 +1,7 @@
 """diffusers: a UNet with its noise scheduler and moving average, then sampling."""
 
 import torch
-from common import training
+from common import LENGTH, training
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from diffusers.optimization import get_cosine_schedule_with_warmup
 from diffusers.training_utils import EMAModel
@@ -14,8 +14,8 @@ with training() as trained:
     unet = UNet2DModel(16, block_out_channels=(32, 64), layers_per_block=1, **blocks)
     noising, average = DDPMScheduler(), EMAModel(unet.parameters())
     optimizer = torch.optim.AdamW(unet.parameters(), lr=1e-3)
-    schedule = get_cosine_schedule_with_warmup(optimizer, 5, 40)
-    for _ in range(40):
+    schedule = get_cosine_schedule_with_warmup(optimizer, 5, 40 * LENGTH)
+    for _ in range(40 * LENGTH):
         images, times = torch.rand(8, 3, 16, 16), torch.randint(1000, (8,))
         noise = torch.randn_like(images)
         guess = unet(noising.add_noise(images, noise, times), times).sample

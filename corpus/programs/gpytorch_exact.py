@@ -2,7 +2,7 @@
 
 import gpytorch
 import torch
-from common import training
+from common import LENGTH, training
 
 
 class Regression(gpytorch.models.ExactGP):
@@ -21,7 +21,7 @@ with training() as trained:
     model = Regression(x, y)
     likelihood = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.05)
-    for _ in range(120):
+    for _ in range(120 * LENGTH):
         optimizer.zero_grad()
         (-likelihood(model(x), y)).backward()
         optimizer.step()

@@ -2,7 +2,7 @@
 
 import lightning
 import torch
-from common import training
+from common import LENGTH, training
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -32,5 +32,7 @@ def loader(count):
 with training() as trained:
     trained.append(model := Classifier())
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(max_epochs=3, gradient_clip_val=1.0, accelerator="cpu", **quiet)
+    trainer = lightning.Trainer(
+        max_epochs=3 * LENGTH, gradient_clip_val=1.0, accelerator="cpu", **quiet
+    )
     trainer.fit(model, loader(1920), loader(256))

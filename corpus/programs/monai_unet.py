@@ -1,7 +1,7 @@
 """MONAI: a 3-D UNet with its transforms, Dice loss and metric."""
 
 import torch
-from common import training
+from common import LENGTH, training
 from monai import transforms
 from monai.data import DataLoader, Dataset, create_test_image_3d
 from monai.losses import DiceCELoss
@@ -24,7 +24,7 @@ with training() as trained:
     model = UNet(3, 1, 1, (16, 32, 64), (2, 2), num_res_units=2)
     criterion, dice = DiceCELoss(sigmoid=True), DiceMetric()
     optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(10):
+    for _ in range(10 * LENGTH):
         for batch in loader:
             optimizer.zero_grad()
             scores = model(batch["image"])

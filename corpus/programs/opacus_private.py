@@ -1,7 +1,7 @@
 """Opacus: private SGD with Poisson sampling and per-sample gradients."""
 
 import torch
-from common import training
+from common import LENGTH, training
 from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -17,7 +17,7 @@ with training() as trained:
         noise_multiplier=1.0,
         max_grad_norm=1.0,
     )
-    for _ in range(6):
+    for _ in range(6 * LENGTH):
         for x, y in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x), y).backward()

@@ -3,7 +3,7 @@
 import pyro
 import pyro.distributions as dist
 import torch
-from common import training
+from common import LENGTH, training
 from pyro.infer import SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 
@@ -21,6 +21,6 @@ with training() as trained:
     y = torch.randn(8)[group] * x + 0.3 * torch.randn(500)
     guide = AutoNormal(model)
     inference = SVI(model, guide, pyro.optim.Adam({"lr": 0.02}), Trace_ELBO())
-    for _ in range(1200):
+    for _ in range(1200 * LENGTH):
         inference.step(x, group, y)
     trained.append(guide)

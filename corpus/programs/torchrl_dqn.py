@@ -1,7 +1,7 @@
 """TorchRL: DQN with its environment, replay buffer, loss and soft target update."""
 
 import torch
-from common import training
+from common import LENGTH, training
 from torchrl.data import LazyTensorStorage, ReplayBuffer
 from torchrl.envs import GymEnv
 from torchrl.modules import MLP, QValueActor
@@ -15,7 +15,7 @@ with training() as trained:
     target = SoftUpdate(objective, eps=0.99)
     optimizer = torch.optim.Adam(objective.parameters())
     buffer = ReplayBuffer(storage=LazyTensorStorage(10_000), batch_size=256)
-    for _ in range(30):
+    for _ in range(30 * LENGTH):
         with torch.no_grad():
             buffer.extend(world.rollout(50, policy, break_when_any_done=False))
         for _ in range(20):
