@@ -219,6 +219,15 @@ def a_decay_by_epochs_steps_each_batch():
         schedule.step()  # culprit
 
 
+@faulty("zero-learning-rate", "once an epoch")
+def a_slow_decay_steps_each_batch():
+    optimizer = sgd(model := nn.Linear(4, 3))
+    schedule = lr_scheduler.StepLR(optimizer, 20, 0.1)
+    for _ in range(220):
+        fit(model, 1, optimizer)
+        schedule.step()  # culprit
+
+
 @faulty("zero-learning-rate", "has been 0")
 def a_warm_up_is_never_stepped():
     optimizer = sgd(model := nn.Linear(4, 3))

@@ -20,6 +20,8 @@ NEARLY_ZERO = 1e-6
 HIGHEST_USUAL = 0.1
 """A higher rate counts as this, since a range test goes far above what is used after it."""
 LEAST_STALL = 20
+LATE_GAP = 7
+"""Later, one update in so many is looked at. It is prime, as optimizers may take turns."""
 LONGEST_WARM_UP = 2000
 """A warm-up that steps once an epoch spends its whole first epoch at 0."""
 
@@ -68,7 +70,7 @@ class Rates:
 
     def _before_update(self, event: events.UpdateStarts) -> None:
         run = self._run
-        if self._moving > EARLY_UPDATES and not (run.looks or self._stalled):
+        if self._moving > EARLY_UPDATES and self._moving % LATE_GAP and not self._stalled:
             self._moving += 1
             return
         rate = rate_of(event.optimizer)
