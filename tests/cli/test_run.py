@@ -203,6 +203,24 @@ def test_settings_come_from_pyproject_and_flags_win(run, tmp_path):
     assert (outcome.status, outcome.report["level"]) == (0, "full")
 
 
+def test_preparing_the_data_does_not_use_up_the_opening(run, tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.torchsan]\nopening-ops = 100")
+    outcome = run(
+        """
+        import torch
+        samples = [torch.ones(2) for _ in range(200)]
+        model = torch.nn.Linear(2, 2)
+        model.register_forward_hook(lambda *_: print(torch._C._len_torch_dispatch_stack()))
+        with torch.no_grad():
+            for sample in samples:
+                model(sample)
+        """,
+        "--level=watch",
+    )
+    modes = outcome.stdout.split()
+    assert (modes[0], modes[-1]) == ("1", "0")
+
+
 def test_watch_checks_the_opening_of_a_program_in_full_and_then_lets_go(run, tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.torchsan]\nopening-ops = 100")
     outcome = run(

@@ -33,14 +33,14 @@ def is_own(file: str) -> bool:
 def is_library(file: str) -> bool:
     if file.startswith("<"):
         return not file.startswith(_TYPED_IN)
+    if _INSTALLED.search(file) or _GENERATED.search(file):
+        return True
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
     folders = [_OWN, _STANDARD_LIBRARY, _COMMANDS] + (
         [os.path.dirname(torch_file) + os.sep] if torch_file else []
     )
     folders += [entry + os.sep for entry in map(str, sys.path) if _has_installed_packages(entry)]
-    return file.startswith(tuple(folders)) or bool(
-        _INSTALLED.search(file) or _GENERATED.search(file)
-    )
+    return file.startswith(tuple(folders))
 
 
 @functools.cache

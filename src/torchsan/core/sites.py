@@ -82,6 +82,11 @@ class Site:
         return tuple(places.place_at(*each) for each in reversed(self._shown))
 
     @cached_property
+    def innermost_file(self) -> str:
+        files = (code.co_filename for code, _ in self._frames)
+        return next(itertools.filterfalse(places.is_own, files), "")
+
+    @cached_property
     def location(self) -> Place | None:
         return places.place_at(*self._blamed) if self._blamed else None
 

@@ -8,6 +8,8 @@ from torchsan.core.rules import Kernel
 
 MOST_OPS = 20_000
 """The budget starts with so many ops, and so does that for ops inside a DataLoader."""
+MOST_OPS_IN_TRAINING = 5000
+"""Both are cut to this at the first backward pass, as from there on the program repeats itself."""
 OPS_FOR_A_BACKWARD_PASS = 12
 IDLE_CALL_COST = 2
 """Keeping a call without a gradient costs about as much as seeing two ops."""
@@ -19,15 +21,21 @@ OPS_TO_RESUME = 1000
 class Budget:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
+        self._most = MOST_OPS
         self._left: float = MOST_OPS
         self._left_in_loaders = MOST_OPS
         self.has_run_out = False
         monitor.sees_glue = monitor.sees_loaders = True
 
     def earn(self, ops: float) -> None:
-        self._left = min(self._left + ops, MOST_OPS)
+        self._left = min(self._left + ops, self._most)
         if self._left >= OPS_TO_RESUME:
             self._monitor.sees_glue = True
+
+    def backward_starts(self) -> None:
+        self._most = MOST_OPS_IN_TRAINING
+        self._left_in_loaders = min(self._left_in_loaders, self._most)
+        self.earn(OPS_FOR_A_BACKWARD_PASS)
 
     def keeps_call(self, weights: int, with_grad: bool) -> bool:
         self.earn(weights / WEIGHTS_FOR_AN_OP)

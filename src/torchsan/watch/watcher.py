@@ -112,7 +112,7 @@ class Watcher:
         if not self._tape.is_open() or self._is_capturing():
             return
         if is_backward:
-            self._budget.earn(budget.OPS_FOR_A_BACKWARD_PASS)
+            self._budget.backward_starts()
             entry = self._tape.add_backward(function, args, kwargs)
         else:
             weights = self._models.weights_of(function)

@@ -18,7 +18,7 @@ from torchsan._compat.tensors import covers_storage, is_plain
 from torchsan.checks.nonfinite import other_causes
 from torchsan.checks.nonfinite.tracker import SourceFound
 from torchsan.checks.nonfinite.writes import INITIALISERS
-from torchsan.core import events
+from torchsan.core import events, places
 from torchsan.core.flows import Flow
 from torchsan.core.monitor import Monitor
 from torchsan.core.reporter import Draft
@@ -152,10 +152,8 @@ def _accumulates(info: OpInfo) -> bool:
 
 
 def _is_scratch(site: Site) -> bool:
-    last = site.stack[-1] if site.stack else None
-    return autograd.in_backward() or bool(
-        last and last.library and "functional" in basename(last.file)
-    )
+    file = site.innermost_file
+    return autograd.in_backward() or ("functional" in basename(file) and places.is_library(file))
 
 
 def _is_read(info: OpInfo, bound: dict[str, object], operand: Tensor) -> bool:
