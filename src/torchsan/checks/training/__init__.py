@@ -4,19 +4,22 @@ from torchsan._compat import needs
 from torchsan.checks.training import calls
 from torchsan.checks.training.checkpoints import Checkpoints
 from torchsan.checks.training.clipping import Clips
+from torchsan.checks.training.divergence import Divergence
+from torchsan.checks.training.empty_updates import EmptyUpdates
 from torchsan.checks.training.eval_mode import EvalMode
 from torchsan.checks.training.evaluation import Evaluations
 from torchsan.checks.training.forwards import Forwards
-from torchsan.checks.training.gradients import EmptyUpdates, NotZeroed
+from torchsan.checks.training.gradients import NotZeroed
 from torchsan.checks.training.graphs import Graphs
 from torchsan.checks.training.health import Health
+from torchsan.checks.training.idle_optimizers import IdleOptimizers
 from torchsan.checks.training.loss_inputs import LossInputs
 from torchsan.checks.training.masks import Masks
 from torchsan.checks.training.probe import Probe
-from torchsan.checks.training.progress import Divergence, Rates
+from torchsan.checks.training.rates import Rates
 from torchsan.checks.training.run import Run
 from torchsan.checks.training.sentinels import Sentinels
-from torchsan.checks.training.weights import IdleOptimizers, Outsiders
+from torchsan.checks.training.weights import Outsiders
 from torchsan.checks.training.workers import Workers
 from torchsan.core.monitor import Monitor
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchsan._compat import dispatch
 from torchsan._compat.tensors import readable_values
-from torchsan.checks.training.progress import rate_of
+from torchsan.checks.training.rates import rate_of
 from torchsan.checks.training.run import Run
 from torchsan.core import events, optimizers
 

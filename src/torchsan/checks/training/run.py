@@ -48,6 +48,12 @@ class Known:
         place = self.made_at and self.made_at.location
         return f"the optimizer made at {where(place)}" if place else "the optimizer"
 
+    def lines(self, step: Site) -> tuple[Site, tuple[str, Site | None]]:
+        """The location and the origin. Where a library runs the loop, its one line says little."""
+        if step.is_in_package and self.made_at is not None and not self.made_at.is_in_package:
+            return self.made_at, ("the updates run at", step)
+        return step, ("the optimizer was made at", self.made_at)
+
 
 class Run:
     def __init__(self, monitor: Monitor) -> None:
