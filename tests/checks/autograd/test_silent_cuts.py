@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import runpy
 
 import pytest
 import torch
@@ -176,6 +177,14 @@ def test_a_cut_that_ends_with_its_optimizer(level):
             trained(net.parameters(), lambda loss=loss: loss(net, torch.ones(2, 4)), 4, lr=0.01)
 
     assert findings_of(program, level=level) == []
+
+
+@pytest.mark.parametrize(("folder", "count"), [("site-packages", 0), ("project", 1)])
+def test_a_constant_in_a_librarys_own_objective(level, folder, count, tmp_path):
+    (file := tmp_path / folder / "objective.py").parent.mkdir()
+    file.write_text("def bound(a, b):\n    return a.square().mean() + b.detach().var()\n")
+    bound = runpy.run_path(str(file))["bound"]
+    assert len(found(lambda net, x: bound(net.encoder(x), net.encoder(-x)), level)) == count
 
 
 def test_the_hint_for_a_discrete_choice(level):
