@@ -5,6 +5,7 @@ import math
 import random
 import weakref
 
+import pandas
 import pytest
 import torch
 import torch.nn.functional as F
@@ -361,6 +362,19 @@ def test_past_its_budget_the_glue_goes_unseen_and_no_line_is_guessed(monkeypatch
     assert (finding.code, finding.location) == ("nonfinite-untraced", None)
     finding = error_of(lambda: Loop(Model(inside=True))(list(data(40, bad=21))), level="watch")
     assert mark(finding.location) == "inside"
+
+
+def test_past_the_budget_a_nan_that_only_a_library_reads_gives_no_note(monkeypatch):
+    def program(read):
+        model = nn.Linear(2, 2)
+        for _ in range(5):
+            model(torch.ones(2) * 2)
+        read(torch.tensor([0.0, 1.0]) / torch.tensor([0.0, 1.0]))
+
+    monkeypatch.setattr(budget, "MOST_OPS", 5)
+    (own,) = findings_of(lambda: program(torch.Tensor.tolist), level="watch")
+    assert (own.code, own.severity) == ("nonfinite-untraced", "note")
+    assert findings_of(lambda: program(pandas.Series), level="watch") == []
 
 
 def test_the_budget_is_cut_once_the_program_trains(monkeypatch):

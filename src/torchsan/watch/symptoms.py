@@ -54,6 +54,8 @@ class _Leak(NamedTuple):
             finding.code if finding else fault.code, self.site
         ):
             return
+        if finding is None and self.site.is_in_package:
+            return  # Libraries use NaN as a marker, and with no line there is nothing to act on.
         if finding is None:
             severity = "note" if self.use <= Use.UNKNOWN else fault.severity
             verdicts.report(self.monitor, dataclasses.replace(fault, severity=severity), self.step)
