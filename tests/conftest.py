@@ -16,6 +16,17 @@ os.environ.setdefault("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
 UNSHARED = ("pristine", "slow")
 """Under these markers, as for users, each guard sets its own kernel overrides."""
 
+NO_DGL = sys.version_info >= (3, 12)
+"""DGL has no wheel for these Pythons, so the tests that import it are left out."""
+if NO_DGL:
+    collect_ignore = [
+        "api/test_check_graph.py",
+        "checks/graph/test_dgl.py",
+        "checks/graph/test_graph_preflight.py",
+        "checks/graph/test_properties.py",
+        "repro/test_graphs.py",
+    ]
+
 
 def pytest_addoption(parser):
     parser.addoption("--simulated", action="store_true", help="run on the simulated accelerator")
@@ -51,6 +62,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except ModuleNotFoundError as error:
+        if NO_DGL and error.name == "dgl":
+            pytest.skip("needs DGL")
+        raise
 
 
 class KeptOverrides(contextlib.ExitStack):

@@ -26,6 +26,7 @@ def test_neither_is_imported_by_torchsan(run):
 
 @pytest.mark.slow
 def test_a_library_that_is_the_first_to_import_torch_is_hooked(run):
+    pytest.importorskip("dgl")
     outcome = run(
         """
         from dgl import graph
