@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Module
 
+from torchsan._compat import bytecode
 from torchsan.core import places
 
 Entry = tuple[FrameType, int]
@@ -40,7 +41,7 @@ def running() -> Iterator[FrameType]:
 
 def instructions(frame: FrameType, offset: int) -> list[dis.Instruction]:
     """Those of the frame's code, up to the one at `offset`."""
-    return [each for each in dis.get_instructions(frame.f_code) if each.offset <= offset]
+    return [each for each in bytecode.instructions(frame.f_code) if each.offset <= offset]
 
 
 def loaded_by(frame: FrameType, offset: int) -> Iterator[tuple[str, Any]]:
@@ -53,17 +54,10 @@ def loaded_by(frame: FrameType, offset: int) -> Iterator[tuple[str, Any]]:
     if span is None or span.col_offset is None:
         return
     variables, name, value = {**frame.f_globals, **frame.f_locals}, "", None
-    for each in before:
-        at = each.positions
-        if at is None or at.col_offset is None:
-            continue
-        starts_inside = (at.lineno, at.col_offset) >= (span.lineno, span.col_offset)
-        if not starts_inside or (at.lineno or 0) > (span.end_lineno or 0):
-            continue
+    for each in bytecode.within(before, span):
         if _LOADS.match(each.opname):
-            for name in each.argval if isinstance(each.argval, tuple) else (each.argval,):
-                value = variables.get(name)
-                yield name, value
+            name, value = each.argval, variables.get(each.argval)
+            yield name, value
         elif each.opname == "LOAD_ATTR" and not isinstance(value, Tensor):
             name, value = f"{name}.{each.argval}", _attribute(value, each.argval)
             yield name, value

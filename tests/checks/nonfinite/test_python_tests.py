@@ -29,9 +29,15 @@ PROGRAMS = {
     "some updates later": (f"{READ}\nupdate()\nupdate()\nnp.nanmean([1, value])", []),
     "in one expression": ("math.isfinite(float((torch.zeros(2) / 0).mean()))", []),
     "around a helper": (f"def read():\n  {READ}\n  return value\nnp.isnan(read())", []),
+    "with a keyword": ("np.nan_to_num((torch.zeros(()) / 0).item(), nan=1.0)", []),
     "around another call": ("math.fabs((torch.zeros(2) / 0).mean().item())", ["error"]),
     "by pandas": (f"{READ}\npd.Series([1, value]).dropna()", []),
     "by a comparison with itself": (f"{READ}\nvalue != value", ["warning"]),
+    # Python 3.12 and 3.13 have other instructions for these uses of local variables.
+    "after a loop": (f"{READ}\ndef f():\n  for x in [value]: pass\n  x != x\nf()", ["warning"]),
+    "in a comprehension": (f"{READ}\n[each for each in [value] if each == each]", ["warning"]),
+    "after another local": (f"{READ}\n(lambda a, b: max(a, b != b))(0, value)", ["warning"]),
+    "by a comparison with another": (f"{READ}\n(lambda a, b: max(b, b != a))(0, value)", ["error"]),
 }
 
 

@@ -379,6 +379,27 @@ def test_the_name_of_a_variable_decides_nothing(findings, name, made, call, hint
     assert finding.hint.endswith(hint) and "weight" not in finding.hint
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "max(other, rows.flatten(3))",
+        "max(other, rows[0, 0, 0])",
+        "max(other, other, rows.flatten(3))",
+        "[rows.flatten(3) for _ in [other]]",
+    ],
+)
+def test_an_operand_is_told_from_the_variables_beside_it(findings, line):
+    # No op runs, so the operand comes from the bytecode, where Python 3.13 joins two loads.
+    source = f"""
+        def compute(other, rows):
+            return {line}
+        other = rand(9)
+        compute(other, rand(2, 3))  # origin
+    """
+    (finding,) = findings(source)
+    assert (finding.details["shape"], mark(finding.origin)) == ([2, 3], "origin")
+
+
 def test_the_last_shapes_are_shown_in_order(findings):
     (finding,) = findings(SIZES["flatten"][0])
     (shapes,) = (each.text for each in finding.remarks if each.title == "shapes")

@@ -4,7 +4,6 @@ The functions are wrapped only from the moment that such a value could reach Pyt
 settled, so a program that has none never meets the wrappers.
 """
 
-import dis
 import functools
 import inspect
 import math
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 import wrapt
 
-from torchsan._compat import dispatch
+from torchsan._compat import bytecode, dispatch
 from torchsan.core import frames, places
 from torchsan.core.monitor import active
 
@@ -64,13 +63,13 @@ def is_under_way() -> bool:
 @functools.lru_cache(maxsize=256)
 def _enclosing_calls(code: CodeType, offset: int) -> list[list[str]]:
     """The dotted global names of the calls whose arguments hold the instruction at `offset`."""
-    steps = [(each, each.positions) for each in dis.get_instructions(code)]
+    steps = [(each, each.positions) for each in bytecode.instructions(code)]
     spans = [(s, (p.lineno, p.col_offset), (p.end_lineno, p.end_col_offset)) for s, p in steps if p]
     known: list[Any] = [each for each in spans if None not in each[1]]
     before = [each for each in known if each[0].offset <= offset]
     calls = []
     for step, start, end in known[len(before) :] if before else ():
-        if step.opname == "CALL" and start < before[-1][1] and before[-1][2] < end:
+        if step.opname in bytecode.CALLS and start < before[-1][1] and before[-1][2] < end:
             loads = (s for s, at, _ in before if at == start and s.opname.startswith("LOAD_"))
             calls.append([str(each.argval) for each in loads])
     return [names for names in calls if names]
@@ -87,15 +86,10 @@ def _own_frames() -> list[FrameType]:
 
 @functools.lru_cache(maxsize=256)
 def _compares_with_itself(code: CodeType) -> bool:
-    steps = list(dis.get_instructions(code))
+    steps = bytecode.instructions(code)
     for left, right, use in zip(steps, steps[1:], steps[2:], strict=False):
-        is_twice = left.opname.startswith("LOAD_") and (left.opname, left.arg) == (
-            right.opname,
-            right.arg,
-        )
-        # Newer Pythons load two locals with one instruction.
-        is_pair = isinstance(right.argval, tuple) and right.argval[:1] == right.argval[1:]
-        if use.opname == "COMPARE_OP" and (is_twice or is_pair):
+        is_twice = (left.opname, left.argval) == (right.opname, right.argval)
+        if use.opname == "COMPARE_OP" and is_twice and left.opname.startswith("LOAD_"):
             return True
     return any(_compares_with_itself(each) for each in code.co_consts if isinstance(each, CodeType))
 
