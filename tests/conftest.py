@@ -85,18 +85,23 @@ class KeptOverrides(contextlib.ExitStack):
         import torchsan
         from torchsan.core import patches
 
-        shared = patches.shared
+        shared, impl, kernels = patches.shared, torch.library.Library.impl, []
+
+        def impl_and_noted(library, op, *args, **kwargs):
+            kernels.append(op)
+            impl(library, op, *args, **kwargs)
 
         @contextlib.contextmanager
         def shared_and_kept(install):
-            kernels = len(torch.library._impls)
+            before = len(kernels)
             with shared(install):
-                if len(torch.library._impls) > kernels:
+                if len(kernels) > before:
                     self.enter_context(shared(install))
                 yield
 
         with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()):
             patch.setattr(patches, "shared", shared_and_kept)
+            patch.setattr(torch.library.Library, "impl", impl_and_noted)
             with torchsan.guard("watch"):  # It sets none that `full` does not.
                 pass
         self.held = True

@@ -244,8 +244,13 @@ def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None
         kernel = original.call_boxed
         if ".py:" in repr(original) and not key.startswith((COMPOSITE, "Autograd")):
             kernel = functools.partial(_call_python_kernel, kernel)
+        listed = len(torch.library._impls)
         with warnings.catch_warnings(action="ignore"):
-            library.impl(op, wrap(kernel), key, with_keyset=True)
+            library.impl(op, wrap(kernel), key, with_keyset=True, allow_override=True)
+        # While the op is on this list, torch 2.11 refuses a kernel of the program's own for it.
+        entry = library._op_impls.pop()
+        if len(torch.library._impls) > listed:
+            torch.library._impls.discard(entry)
 
     try:
         yield override

@@ -38,6 +38,7 @@ OVERRIDES = (
     *_KERNEL_TABLE,
     "torch.library:get_kernel",
     "torch.library:Library._destroy",
+    "torch.library:_impls",
     "torch:Tensor._indices",
 )
 MODE = (

@@ -184,3 +184,25 @@ def test_details_place_the_first_offender_and_list_the_rows():
         "index 11 is out of range for an embedding with 10 rows (valid: 0 to 9)"
     )
     assert finding.label == "28 of 90 indices are out of range, the first at [2, 2]"
+
+
+@pytest.mark.pristine
+@pytest.mark.parametrize("guard_first", [False, True])
+def test_a_program_may_register_a_kernel_of_its_own(guard_first):
+    def own(*_):
+        return torch.ones(1)
+
+    def register():
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        library.impl("take", own, "CPU", allow_override=False)
+
+    with contextlib.ExitStack() as stack:
+        if not guard_first:
+            register()
+        run = stack.enter_context(torchsan.guard(keep_going=True))
+        if guard_first:
+            register()
+        assert torch.zeros(3).take(torch.tensor([2])).item() == 1
+        with contextlib.suppress(IndexError, RuntimeError):
+            torch.zeros(3).gather(0, torch.tensor([3]))
+    assert [finding.code for finding in run.findings] == ["index-out-of-range"]
