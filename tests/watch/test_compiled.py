@@ -91,6 +91,10 @@ def test_a_nan_in_a_compiled_function_is_found_by_the_rerun():
     model = Model()
     compiled = torch.compile(lambda ids: model(ids) * 2, backend="aot_eager", fullgraph=True)
     finding = error_of(lambda: train(model, compiled, [0, 1, 2, 3, 4, 9, 0, 1]), level="watch")
+    if torch.__version__ < "2.12":
+        # Its wrapper does not show the result, so the line is found only if the fault comes again.
+        assert (finding.step, finding.location) == (2, None)
+        finding = error_of(lambda: train(model, compiled, [0, 1, 2, 3, 4, 9, 9, 1]), level="watch")
     assert mark(finding.location) == "nan"
 
 

@@ -35,9 +35,12 @@ def compiled_arguments(frame: FrameType) -> tuple[Any, Any, Any] | None:
 
 
 def compiled_outcome(frame: FrameType) -> tuple[Any, bool]:
-    """The result in that wrapper's frame, and whether the call failed."""
-    names = frame.f_locals
-    return names.get("result"), names.get("call_succeeded") is False
+    """The result in that wrapper's frame, and whether the call failed.
+
+    In torch 2.11 the wrapper keeps the result in no variable, so it is None.
+    """
+    leaving = sys.exc_info()[2]
+    return frame.f_locals.get("result"), leaving is not None and leaving.tb_frame is frame
 
 
 def loss_class() -> type:
