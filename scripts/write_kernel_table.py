@@ -1,4 +1,4 @@
-"""Write the table behind `--target cuda` from PyTorch's op tests. It needs no GPU.
+"""Write this torch's table behind `--target cuda` from PyTorch's op tests. It needs no GPU.
 
 `op_db` gives the dtypes of each public function on the CPU and on CUDA. Each function's samples
 run here, to see which ATen ops it is made of. CUDA has an (op, dtype) if some function that it
@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchsan._compat.ops import op_info
 from torchsan._compat.tensors import tensors_in
-from torchsan.checks.kernel.target import TABLE, computed_in
+from torchsan.checks.kernel.target import TABLES, computed_in, release
 from torchsan.findings.words import dtype_name
 
 DTYPES = [
@@ -80,8 +80,9 @@ def main():
         if (missing := lacks[name] - has[name])
     ]
     version = torch.__version__.partition("+")[0]
-    TABLE.write_text(f'{{"torch": "{version}", "ops": {{\n' + ",\n".join(rows) + "\n}}\n")
-    print(f"wrote {len(rows)} ops to {TABLE}")
+    file = TABLES / "{}.{}.json".format(*release(version))
+    file.write_text(f'{{"torch": "{version}", "ops": {{\n' + ",\n".join(rows) + "\n}}\n")
+    print(f"wrote {len(rows)} ops to {file}")
 
 
 if __name__ == "__main__":

@@ -45,6 +45,14 @@ def test_a_training_step_in_floats_is_silent(dtype):
     assert findings_of(program, target="cuda") == []
 
 
+@pytest.mark.parametrize(("version", "found"), [("2.13.0", ["warning"]), ("2.14.1+cu130", [])])
+def test_each_release_has_its_own_table(version, found, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "__version__", version)
+    findings = findings_of(lambda: LINKS.half().angle(), target="cuda")
+    assert [each.severity for each in findings] == found
+    assert "CUDA kernels that differ" not in " ".join(capsys.readouterr().err.split())
+
+
 def test_the_table_names_real_ops_and_its_torch():
     assert table().torch[0].isdigit()
     for name, row in table().ops.items():

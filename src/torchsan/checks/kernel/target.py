@@ -1,4 +1,4 @@
-"""The kernels that the CPU has and CUDA lacks, from the generated table `cuda.json`."""
+"""The kernels that the CPU has and CUDA lacks, from the generated tables in `cuda/`."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from torchsan.core.fault import Fault
 from torchsan.findings import Remark
 from torchsan.findings.words import cast_call, dtype_name
 
-TABLE = Path(__file__).with_name("cuda.json")
+TABLES = Path(__file__).with_name("cuda")
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,25 @@ class Table:
     """For each op, the dtypes that CUDA `lacks`, and those that it `has`."""
 
 
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 @functools.cache
+def _tables() -> list[Table]:
+    found = (Table(**json.loads(file.read_bytes())) for file in TABLES.glob("*.json"))
+    return sorted(found, key=lambda each: release(each.torch))
+
+
 def table() -> Table:
-    return Table(**json.loads(TABLE.read_text(encoding="utf-8")))
+    """That of the installed release, or else of the nearest one."""
+    here = release(torch.__version__)
+    return next((each for each in _tables() if release(each.torch) >= here), _tables()[-1])
 
 
 def releases_since_table() -> int:
     """Above 0 if the installed torch is a later release than the table's, below 0 if earlier."""
-    here, there = (
-        tuple(map(int, each.split(".")[:2])) for each in (torch.__version__, table().torch)
-    )
+    here, there = release(torch.__version__), release(table().torch)
     return (here > there) - (here < there)
 
 
