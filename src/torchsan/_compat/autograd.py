@@ -1,5 +1,7 @@
 """The autograd engine: which node is running, and which was made last."""
 
+import functools
+import inspect
 from types import CodeType
 from typing import Any
 
@@ -9,6 +11,8 @@ from torchsan._compat.tensors import base_of
 
 RUN_BACKWARD = "_engine_run_backward"
 """The function in `torch.autograd` that both `backward` and `grad` go through."""
+_APPLY_HAS_FRAME = inspect.ismethod(torch.autograd.Function.apply)
+"""From torch 2.14 it is written in C++."""
 
 graph_task_id = torch._C._current_graph_task_id
 
@@ -50,8 +54,17 @@ def rebases_view(written: torch.Tensor, args: Any) -> bool:
 
 
 def is_function_entry(code: CodeType) -> bool:
-    """Whether this is `apply` of a custom autograd function."""
-    return code.co_qualname == "Function.apply"
+    """Whether this is the first frame of a call of a custom autograd function."""
+    return code.co_qualname == "Function.apply" if _APPLY_HAS_FRAME else _is_function_body(code)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_function_body(code: CodeType) -> bool:
+    kinds = [torch.autograd.Function]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    bodies = (inspect.unwrap(each) for kind in kinds for each in (kind.forward, kind.setup_context))
+    return any(getattr(each, "__code__", None) == code for each in bodies)
 
 
 def module_call_code() -> CodeType:

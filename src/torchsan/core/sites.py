@@ -152,7 +152,7 @@ class Site:
         for depth, (code, _) in enumerate(self._frames):
             if autograd.is_function_entry(code):
                 outer = Site(())
-                outer._frames, outer._modules = self._frames[depth:], self._modules
+                outer._frames, outer._modules = self._frames[depth + 1 :], self._modules
                 return outer
         return self
 
