@@ -1,5 +1,6 @@
 """`TORCHSAN=LEVEL`, with no launcher. These need torchsan installed, for its `.pth` file."""
 
+import bz2
 import gzip
 import os
 import subprocess
@@ -31,9 +32,11 @@ def python(folder, source, **environment):
     "ending", ["fault()", "try: fault()\nexcept IndexError: sys.exit(1)"], ids=["raised", "exit"]
 )
 def test_an_error_gives_status_66_and_loses_no_open_file(job, ending):
+    # Python 3.13 itself loses an open gzip file, with a traceback.
+    packer = gzip if sys.version_info < (3, 12) else bz2
     source = (
-        "import atexit, gzip, sys, torch\n"
-        "plain, packed = open('log.txt', 'w'), gzip.open('log.gz', 'wt')\n"
+        f"import atexit, {packer.__name__} as packer, sys, torch\n"
+        "plain, packed = open('log.txt', 'w'), packer.open('log.packed', 'wt')\n"
         "plain.write('kept'), packed.write('kept'), atexit.register(print, 'goodbye')\n"
         "def fault(): torch.zeros(3)[torch.tensor([5])]  # culprit\n"
     )
@@ -42,7 +45,7 @@ def test_an_error_gives_status_66_and_loses_no_open_file(job, ending):
     assert (stderr.count("error["), "Traceback" in stderr) == (1, False)
     assert mark(job.report()["findings"][0]["location"]) == "culprit"
     assert (job.folder / "log.txt").read_text() == "kept"
-    assert gzip.decompress((job.folder / "log.gz").read_bytes()) == b"kept"
+    assert packer.decompress((job.folder / "log.packed").read_bytes()) == b"kept"
 
 
 def test_a_crash_of_the_programs_own_stays_as_it_is(tmp_path):
