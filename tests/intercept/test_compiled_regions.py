@@ -242,6 +242,22 @@ def test_a_sequence_longer_than_its_position_table():
     assert finding.location.function == "add_positions"
 
 
+@pytest.mark.pristine
+def test_compiling_again_after_a_guard_gives_the_same_gradient():
+    def gradient():
+        torch.compiler.reset()
+        scores = torch.ones(2, 3, requires_grad=True)
+        loss = torch.compile(
+            lambda x: F.cross_entropy(x, torch.tensor([0, 2])), backend="aot_eager"
+        )
+        return torch.autograd.grad(loss(scores), scores)[0]
+
+    torch.ops.aten.cross_entropy_loss.default._dispatch_cache.clear()
+    with torchsan.guard():
+        inside = gradient()
+    assert torch.equal(gradient(), inside)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("level", LEVELS)
 def test_training_with_a_compiled_optimizer_is_the_same(level):

@@ -234,7 +234,7 @@ def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None
     Both take the dispatch key set first, then the op's arguments.
     """
     needs.require(needs.OVERRIDES)
-    library = torch.library.Library("aten", "IMPL")
+    library, changed = torch.library.Library("aten", "IMPL"), []
 
     def override(op: Any, key: str, wrap: Callable[..., Any]) -> None:
         try:
@@ -244,6 +244,7 @@ def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None
         kernel = original.call_boxed
         if ".py:" in repr(original) and not key.startswith((COMPOSITE, "Autograd")):
             kernel = functools.partial(_call_python_kernel, kernel)
+        changed.append(op)
         listed = len(torch.library._impls)
         with warnings.catch_warnings(action="ignore"):
             library.impl(op, wrap(kernel), key, with_keyset=True, allow_override=True)
@@ -256,3 +257,6 @@ def kernel_overrides() -> Iterator[Callable[[Any, str, Callable[..., Any]], None
         yield override
     finally:
         library._destroy()
+        # Tracing remembers at which key an op has its kernel. One that is gone gives no gradient.
+        for op in changed:
+            op._dispatch_cache.clear()

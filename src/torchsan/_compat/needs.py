@@ -39,6 +39,7 @@ OVERRIDES = (
     "torch.library:get_kernel",
     "torch.library:Library._destroy",
     "torch.library:_impls",
+    f"{_ADD}._dispatch_cache",
     "torch:Tensor._indices",
 )
 MODE = (
