@@ -1,6 +1,7 @@
 """Faults that `watch` meets away from an update: a NaN in a result, and an error that ends the run."""
 
 import dataclasses
+import functools
 import math
 import re
 import traceback
@@ -17,7 +18,7 @@ from torchsan.checks.nonfinite import measuring, python_tests, reads
 from torchsan.checks.nonfinite.damage import CANNOT_TELL
 from torchsan.checks.nonfinite.evidence import NAN
 from torchsan.checks.nonfinite.python_tests import TestedInPython
-from torchsan.checks.nonfinite.refusals import is_deliberate
+from torchsan.checks.nonfinite.refusals import is_deliberate, stops_just_after
 from torchsan.checks.nonfinite.traces import Use
 from torchsan.checks.nonfinite.tracker import Tracker
 from torchsan.core import patches
@@ -25,7 +26,7 @@ from torchsan.core.events import ResultsWanted, ValueRead
 from torchsan.core.ledger import sanitizer_errors
 from torchsan.core.monitor import Monitor
 from torchsan.core.rules import Call
-from torchsan.core.sites import Site
+from torchsan.core.sites import Site, has_programs_words
 from torchsan.findings import Finding
 from torchsan.intercept import module_calls
 from torchsan.watch import sources, verdicts
@@ -76,6 +77,8 @@ class Leaks:
         self._tape = tape
         self._searched: dict[Site, sources.Search] = {}
         self._was_tested = False
+        self.noticed_at: Site | None = None
+        """Where the program last tested or read a NaN, since the last good update."""
         self._item_patch = ExitStack()
         self._updates = STEADY_UPDATES
         monitor.session.undo.callback(self._item_patch.close)
@@ -91,7 +94,7 @@ class Leaks:
 
     def after_good_update(self) -> None:
         """Optimizers call `item` for each parameter, so steady training goes without that patch."""
-        self._was_tested = False
+        self._was_tested, self.noticed_at = False, None
         reporter = self._monitor.reporter
         for key, leak in reporter.all_held(_Leak).items():
             if leak.is_loss:  # Its batch was skipped.
@@ -103,11 +106,11 @@ class Leaks:
     def _test(self, call: Call) -> None:
         tensor = call.args[0]
         if reads.is_test(call) and isinstance(tensor, Tensor) and not self._monitor.sees_ops:
-            self._monitor.log.ask(tensor, self._tested)
+            self._monitor.log.ask(tensor, functools.partial(self._tested, call.site))
 
-    def _tested(self, low: float, high: float) -> None:
+    def _tested(self, site: Site | None, low: float, high: float) -> None:
         if math.isnan(low):
-            self._was_tested = True
+            self._was_tested, self.noticed_at = True, site
             self.forget()
 
     def _read(self, event: ValueRead) -> None:
@@ -124,9 +127,9 @@ class Leaks:
             return
         if NAN not in measuring.measured("", values).holds:
             return
+        self.noticed_at = site = monitor.sites.live()
         if python_tests.is_under_way():
             return
-        site = monitor.sites.live()
         use = Use.RESULT if event.to == "terminal" else reads.use_in_python(values, NAN, site)
         # Now, as the tape and the weights move on.
         if site not in self._searched:
@@ -159,6 +162,7 @@ def explain_error(
     monitor: Monitor,
     tape: Tape,
     ending: BaseException,
+    noticed_at: Site | None,
     complete: Callable[[Finding, None], Finding],
 ) -> None:
     """Run the step again, for the cause or the origin that lies in ops that were not seen."""
@@ -168,17 +172,15 @@ def explain_error(
         return
     if known and known.family in ("nonfinite", "precision", "graph"):
         return
-    if known:
-        is_about_nan = str(known.details.get("value")) == NAN
-    else:
-        is_about_nan = bool(_ABOUT_NAN.search(str(ending))) or _stops_at_nan(ending)
-    if is_about_nan:
+    is_about_nan = (
+        str(known.details.get("value")) == NAN if known else _is_about_nan(ending, noticed_at)
+    )
+    finding = None
+    if isinstance(ending, Exception) and not tape.entries[-1].has_ended:
+        finding = None if known and is_about_nan else _repeated(monitor, tape, ending)
+    if is_about_nan and finding is None:
         site = Site.of_traceback(ending.__traceback__)
         finding = sources.of_result(monitor, tape.entries, "the model's output", site).finding
-    elif isinstance(ending, Exception) and not tape.entries[-1].has_ended:
-        finding = _repeated(monitor, tape, ending)
-    else:
-        return
     if finding is None:
         return
     finding = complete(finding, None)
@@ -214,6 +216,16 @@ def _repeated(monitor: Monitor, tape: Tape, ending: Exception) -> Finding | None
 
 def _first_line(error: BaseException) -> str:
     return re.sub(r"\d+", "", str(error).partition("\n")[0])
+
+
+def _is_about_nan(ending: BaseException, noticed_at: Site | None) -> bool:
+    """A library's words count, and the program's own do not."""
+    is_librarys = isinstance(ending, Exception) and not has_programs_words(ending)
+    return (
+        (is_librarys and bool(_ABOUT_NAN.search(str(ending))))
+        or (noticed_at is not None and stops_just_after(ending, noticed_at))
+        or _stops_at_nan(ending)
+    )
 
 
 def _stops_at_nan(ending: BaseException) -> bool:

@@ -74,15 +74,18 @@ class Refusals:
         if self._reads.last_noticed is None:
             return
         monitor, (damage, ops) = self._monitor, self._reads.last_noticed
-        failed = Site.of_traceback(ending.__traceback__)
-        if not (failed.line and damage.site.line and failed.line[0] == damage.site.line[0]):
-            return
-        reach = LINES_TO_A_STOP if is_deliberate(ending) else NEAR_LINES
-        is_near = 0 <= failed.line[1] - damage.site.line[1] <= reach
         is_recent = monitor.ops_seen - ops < RECENT_OPS and (monitor.sees_ops or monitor.sees_glue)
-        if is_near and is_recent and damage.trace.is_unintended:
+        if is_recent and stops_just_after(ending, damage.site) and damage.trace.is_unintended:
             words = f"code that then raises {type(ending).__name__}"
             self._verdicts.report(Damage(damage.trace, words, damage.site), raises=False)
+
+
+def stops_just_after(ending: BaseException, site: Site) -> bool:
+    failed = Site.of_traceback(ending.__traceback__)
+    if not (failed.line and site.line and failed.line[0] == site.line[0]):
+        return False
+    reach = LINES_TO_A_STOP if is_deliberate(ending) else NEAR_LINES
+    return 0 <= failed.line[1] - site.line[1] <= reach
 
 
 def is_deliberate(ending: BaseException) -> bool:
