@@ -92,14 +92,14 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
         if skips:
             return ()
         running_backward.append(monitor)
-        thread, result = monitor.thread, None
+        thread, result, failed = monitor.thread, None, True
         is_outermost = not thread.inside and monitor.events.wanted(events.CallStarts)
         if is_outermost:
             thread.inside = True
             monitor.events.notify(events.CallStarts(None, (roots, *args), kwargs, True))
             monitor.look()
         try:
-            result = run_backward(roots, *args, **kwargs)
+            result, failed = run_backward(roots, *args, **kwargs), False
             return result
         except RuntimeError as error:
             if not isinstance(error, SanitizerError):
@@ -109,7 +109,7 @@ def _backward(run_backward: Callable[..., Any]) -> Callable[..., Any]:
             running_backward.remove(monitor)
             if is_outermost:
                 thread.inside = False
-                monitor.events.notify(events.CallEnded(result, failed=result is None))
+                monitor.events.notify(events.CallEnded(result, failed))
                 monitor.look()
             monitor.events.notify(events.BackwardEnded(result))
 

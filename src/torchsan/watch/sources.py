@@ -65,14 +65,17 @@ def of_bad_step(
     return Search(finding, is_clean=rerun.is_whole and bool(rerun.roots) and not suspects)
 
 
-def of_result(monitor: Monitor, entries: Sequence[Entry], words: str, site: Site) -> Search:
+def of_result(
+    monitor: Monitor, entries: Sequence[Entry], words: str, site: Site, has_stopped: bool = False
+) -> Search:
+    """`has_stopped`: the program has ended on the result, so an Inf is not meant either."""
     rerun, markers = (
         Rerun(monitor, [e for e in entries if e.has_ended and e.kind != "backward"]),
         [],
     )
 
     def judge(inner: Monitor) -> None:
-        if found := _in_results(inner, rerun, words, site):
+        if found := _in_results(inner, rerun, words, site, has_stopped):
             inner.part(Verdicts).report(found)
         results = (each for tensors in rerun.results.values() for each in tensors)
         trace = _traced(inner, results)
@@ -93,11 +96,14 @@ def _traced(inner: Monitor, tensors: Iterable[Tensor]) -> Trace | None:
     return foremost(map(inner.part(Tracker).of, tensors))
 
 
-def _in_results(inner: Monitor, rerun: Rerun, words: str, site: Site) -> Damage | None:
+def _in_results(
+    inner: Monitor, rerun: Rerun, words: str, site: Site, or_inf: bool = False
+) -> Damage | None:
     """A NaN that a call gives. An infinite result may be meant."""
     results = (each for e, tensors in rerun.results.items() if e.kind == "call" for each in tensors)
-    traces = filter(None, map(inner.part(Tracker).of, results))
-    trace = foremost(each for each in traces if each.holds == NAN and not each.is_guess)
+    traces: Iterable[Trace] = filter(None, map(inner.part(Tracker).of, results))
+    traces = (each for each in traces if each.holds == NAN or (or_inf and each.is_unintended))
+    trace = foremost(each for each in traces if not each.is_guess)
     return trace and Damage(trace, words, site)
 
 

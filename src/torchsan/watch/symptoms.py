@@ -78,7 +78,7 @@ class Leaks:
         self._searched: dict[Site, sources.Search] = {}
         self._was_tested = False
         self.noticed_at: Site | None = None
-        """Where the program last tested or read a NaN, since the last good update."""
+        """Where the program last tested a NaN or Inf, or read a NaN, since the last good update."""
         self._item_patch = ExitStack()
         self._updates = STEADY_UPDATES
         monitor.session.undo.callback(self._item_patch.close)
@@ -109,8 +109,10 @@ class Leaks:
             self._monitor.log.ask(tensor, functools.partial(self._tested, call.site))
 
     def _tested(self, site: Site | None, low: float, high: float) -> None:
+        if not (math.isfinite(low) and math.isfinite(high)):
+            self.noticed_at = site
         if math.isnan(low):
-            self._was_tested, self.noticed_at = True, site
+            self._was_tested = True
             self.forget()
 
     def _read(self, event: ValueRead) -> None:
@@ -162,7 +164,7 @@ def explain_error(
     monitor: Monitor,
     tape: Tape,
     ending: BaseException,
-    noticed_at: Site | None,
+    leaks: Leaks,
     complete: Callable[[Finding, None], Finding],
 ) -> None:
     """Run the step again, for the cause or the origin that lies in ops that were not seen."""
@@ -173,17 +175,22 @@ def explain_error(
     if known and known.family in ("nonfinite", "precision", "graph"):
         return
     is_about_nan = (
-        str(known.details.get("value")) == NAN if known else _is_about_nan(ending, noticed_at)
+        str(known.details.get("value")) == NAN if known else _is_about_nan(ending, leaks.noticed_at)
     )
     finding = None
     if isinstance(ending, Exception) and not tape.entries[-1].has_ended:
         finding = None if known and is_about_nan else _repeated(monitor, tape, ending)
     if is_about_nan and finding is None:
         site = Site.of_traceback(ending.__traceback__)
-        finding = sources.of_result(monitor, tape.entries, "the model's output", site).finding
+        words = "the model's output"
+        finding = sources.of_result(monitor, tape.entries, words, site, has_stopped=True).finding
+        if finding is None and any(e.kind == "backward" and e.has_ended for e in tape.entries):
+            finding = sources.of_bad_step(monitor, tape.entries, False, None).finding
     if finding is None:
         return
     finding = complete(finding, None)
+    if finding.family in ("nonfinite", "precision"):
+        leaks.forget()  # An error's message may have printed the same NaN.
     if errors:
         ledger.replace(errors[0], finding)
     else:
@@ -222,7 +229,8 @@ def _is_about_nan(ending: BaseException, noticed_at: Site | None) -> bool:
     """A library's words count, and the program's own do not."""
     is_librarys = isinstance(ending, Exception) and not has_programs_words(ending)
     return (
-        (is_librarys and bool(_ABOUT_NAN.search(str(ending))))
+        isinstance(ending, torch.linalg.LinAlgError)
+        or (is_librarys and bool(_ABOUT_NAN.search(str(ending))))
         or (noticed_at is not None and stops_just_after(ending, noticed_at))
         or _stops_at_nan(ending)
     )

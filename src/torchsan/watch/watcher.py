@@ -239,8 +239,7 @@ class Watcher:
 
     def _crashed(self, ending: BaseException) -> None:
         if not self._monitor.sees_ops or self._monitor.uses_compile:
-            noticed_at = self._leaks.noticed_at
-            symptoms.explain_error(self._monitor, self._tape, ending, noticed_at, self._found)
+            symptoms.explain_error(self._monitor, self._tape, ending, self._leaks, self._found)
 
     def _before_finish(self, ending: BaseException | None) -> None:
         if self._search is not None:

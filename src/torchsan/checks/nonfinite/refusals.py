@@ -15,7 +15,8 @@ from torchsan.core.events import Ending, PreconditionBroken, ProgramFailed
 from torchsan.core.monitor import Monitor
 from torchsan.core.oplog import Slot
 from torchsan.core.rules import Call
-from torchsan.core.sites import Site
+from torchsan.core.sites import Site, has_programs_words
+from torchsan.logs import wordings
 
 RECENT_OPS = 200
 NEAR_LINES = 3
@@ -75,9 +76,16 @@ class Refusals:
             return
         monitor, (damage, ops) = self._monitor, self._reads.last_noticed
         is_recent = monitor.ops_seen - ops < RECENT_OPS and (monitor.sees_ops or monitor.sees_glue)
-        if is_recent and stops_just_after(ending, damage.site) and damage.trace.is_unintended:
+        is_next = stops_just_after(ending, damage.site) or _is_anomaly(ending)
+        if is_recent and is_next and damage.trace.is_unintended:
             words = f"code that then raises {type(ending).__name__}"
             self._verdicts.report(Damage(damage.trace, words, damage.site), raises=False)
+
+
+def _is_anomaly(ending: BaseException) -> bool:
+    """`detect_anomaly` tests each gradient, at the line of its forward op."""
+    has_its_words = wordings.read_error("anomaly", str(ending)) is not None
+    return has_its_words and not has_programs_words(ending)
 
 
 def stops_just_after(ending: BaseException, site: Site) -> bool:
