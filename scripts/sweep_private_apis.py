@@ -53,12 +53,36 @@ def healthy():
     return model.state_dict(), chances, sparse * 2, torch.vmap(torch.sin)(torch.ones(2))
 
 
+def overwrite_saved(loss):
+    saved = loss.exp()
+    return saved.add_(1)
+
+
+def never_zeroed():
+    seed()
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(20):
+        model(torch.randn(3, 4)).square().mean().backward()
+        optimizer.step()
+
+
+def graphs_kept():
+    model, losses = nn.Sequential(nn.Linear(4, 256), nn.Tanh()), []
+    for _ in range(200):
+        losses.append(model(torch.ones(256, 4)).mean())
+
+
 FAULTS = {
     "index": lambda: torch.zeros(3)[torch.tensor([7])],
     "nonfinite": lambda: training(lambda loss: (loss * 0).sqrt()),
     "precision": lambda: torch.ones(1).half().masked_fill(torch.tensor([True]), -1e9),
     "kernel": lambda: torch.linalg.inv(torch.eye(2).half()),
     "graph": lambda: torch.sparse_coo_tensor([[5]], [1.0], (2,), check_invariants=False),
+    "shape": lambda: nn.Linear(4, 2)(torch.ones(3, 5)),
+    "autograd": lambda: training(overwrite_saved),
+    "training": never_zeroed,
+    "memory": graphs_kept,
 }
 
 

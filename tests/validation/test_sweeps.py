@@ -55,11 +55,18 @@ def test_planted_faults_are_blamed_on_their_op_and_line(name):
 
 @pytest.mark.slow
 def test_what_needs_a_missing_private_name_is_off_and_the_rest_works():
-    names = ["_ForceDispatchKeyGuard", "_call_impl", "_destroy", "_dispatch_keys", "_num_yielded"]
+    names = [
+        "_ForceDispatchKeyGuard",
+        "_call_impl",
+        "_destroy",
+        "_dispatch_keys",
+        "_num_yielded",
+        "_raw_saved_",
+    ]
     command = [sys.executable, ROOT / "scripts" / "sweep_private_apis.py", *names]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "finds 0 of 5" in done.stdout and "finds 5 of 5" in done.stdout
+    assert "finds 0 of 9" in done.stdout and "finds 9 of 9" in done.stdout
 
 
 def test_bits_are_compared():

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from torchsan._compat.needs import RAW_SAVED
+
 LAYERS = ("Addmm", "Mm", "Convolution")
 """The kinds of node that apply a layer's weights."""
-_RAW = "_raw_saved_"
 _VIEW_KEY = torch._C.DispatchKey.ADInplaceOrView
 
 
@@ -68,11 +69,11 @@ def leaves_of(nodes: Iterable[Any]) -> Iterator[Tensor]:
 
 @functools.lru_cache(maxsize=1024)
 def _slots(kind: type) -> tuple[str, ...]:
-    return tuple(name.removeprefix(_RAW) for name in dir(kind) if name.startswith(_RAW))
+    return tuple(name.removeprefix(RAW_SAVED) for name in dir(kind) if name.startswith(RAW_SAVED))
 
 
 def _raw(node: Any, name: str) -> list[Any]:
-    raw = getattr(node, _RAW + name)
+    raw = getattr(node, RAW_SAVED + name)
     return list(raw) if isinstance(raw, tuple) else [raw]
 
 

@@ -16,6 +16,8 @@ def _of(owner: str, names: str) -> Needs:
 
 _ADD = "torch:ops.aten.add.Tensor"
 _MODULE = "torch.nn:Module"
+RAW_SAVED = "_raw_saved_"
+"""Starts the name of each attribute by which a node gives a tensor that it has saved."""
 
 CORE = (
     *_of("torch:_C", "_DisableTorchDispatch _len_torch_dispatch_stack _set_grad_enabled"),
@@ -65,6 +67,7 @@ PROFILER = _of(
 )
 GRAPHS = (
     *_of("torch:_C._autograd.SavedTensor", "data unpack_hook"),
+    f"torch:_C._functions.MulBackward0.{RAW_SAVED}self",
     "torch:_C._dispatch_tls_is_dispatch_key_excluded",
     "torch.autograd.graph:Node._sequence_nr",
     "torch.autograd:_get_sequence_nr",
