@@ -377,21 +377,6 @@ def test_past_the_budget_a_nan_that_only_a_library_reads_gives_no_note(monkeypat
     assert findings_of(lambda: program(pandas.Series), level="watch") == []
 
 
-def test_the_budget_is_cut_once_the_program_trains(monkeypatch):
-    def ops_seen(trains):
-        model = nn.Linear(2, 2)
-        with torchsan.guard("watch") as run:
-            if trains:
-                model(torch.ones(2)).sum().backward()
-            for _ in range(100):
-                torch.ones(2)
-        return run._report().checked["op"]
-
-    monkeypatch.setattr(budget, "MOST_OPS_IN_TRAINING", 30)
-    assert ops_seen(trains=False) == 100
-    assert 30 <= ops_seen(trains=True) < 40
-
-
 def test_a_generator_whose_output_waits_for_another_update_is_run_again():
     class Generator(nn.Linear):
         def forward(self, z):

@@ -16,6 +16,11 @@ IDLE_CALL_COST = 2
 WEIGHTS_FOR_AN_OP = 20_000
 """A larger model does more work in each call, and so pays for more ops."""
 OPS_TO_RESUME = 1000
+SLOWDOWNS = (1, 1, 4, 16)
+"""Of a budget's growth back, by how often in a row a training loop has used it up.
+
+Such a loop is seen only in part, and each look shows the same ops again.
+"""
 
 
 class Budget:
@@ -24,18 +29,30 @@ class Budget:
         self._most = MOST_OPS
         self._left: float = MOST_OPS
         self._left_in_loaders = MOST_OPS
+        self._left_at_backward: float | None = None
+        """None if the glue went unseen at the last backward pass."""
+        self._has_looked = True
+        self._shortfalls = 0
         self.has_run_out = False
         monitor.sees_glue = monitor.sees_loaders = True
 
     def earn(self, ops: float) -> None:
+        if not self._monitor.sees_glue:
+            ops /= SLOWDOWNS[self._shortfalls]
         self._left = min(self._left + ops, self._most)
         if self._left >= OPS_TO_RESUME:
-            self._monitor.sees_glue = True
+            self._monitor.sees_glue = self._has_looked = True
 
     def backward_starts(self) -> None:
         self._most = MOST_OPS_IN_TRAINING
         self._left_in_loaders = min(self._left_in_loaders, self._most)
         self.earn(OPS_FOR_A_BACKWARD_PASS)
+        is_seen, before = self._monitor.sees_glue, self._left_at_backward
+        if not is_seen and self._has_looked:
+            self._shortfalls = min(self._shortfalls + 1, len(SLOWDOWNS) - 1)
+        elif is_seen and before is not None and self._left >= before:
+            self._shortfalls = 0  # This step has paid for its own glue.
+        self._has_looked, self._left_at_backward = is_seen, self._left if is_seen else None
 
     def keeps_call(self, weights: int, with_grad: bool) -> bool:
         self.earn(weights / WEIGHTS_FOR_AN_OP)
