@@ -1,8 +1,8 @@
 """What the graph checks cost: on one large graph, and on an epoch of many small ones.
 
-python benchmarks/graphs.py [--edges 10000000] [--graphs 10000] [--rounds 7]
+python benchmarks/graphs.py [--edges 10000000] [--graphs 10000] [--rounds 9]
 
-Times are process CPU time, and the fastest of interleaved rounds.
+Times are process CPU time, and each ratio is the median of interleaved rounds.
 """
 
 import argparse
