@@ -110,3 +110,13 @@ def test_a_slow_rank_gives_one_note_and_stops_nobody(simulate):
     assert (note.severity, note.origin.line) == ("note", 20)
     assert note.message.endswith("in `barrier` for rank 7")
     assert not any(rank.stopped for rank in ranks)
+
+
+@pytest.mark.parametrize("late", range(4))
+def test_a_mismatch_is_reported_while_another_rank_is_not_there_yet(simulate, late):
+    odd = (late + 2) % 4
+    doing = {late: (None, 20), odd: ("broadcast", 30)}
+    ranks = simulate(4, lambda r: doing.get(r, ("barrier", 40)), range(12))
+    [finding] = [finding for rank in ranks for finding in rank.findings]
+    assert (finding.code, finding.rank) == ("collective-mismatch", odd)
+    assert (finding.location.line, finding.origin.line) == (30, 40)

@@ -74,8 +74,9 @@ def finding(hang: Hang, states: States, waited: float = 0) -> Finding:
 
 
 def _is_opposed(party: Party, blamed: Party, hang: Hang) -> bool:
-    if hang.code == "collective-mismatch" and party.collective and blamed.collective:
-        return is_in(party, hang.collective) and party.collective.differs(blamed.collective)
+    if hang.code == "collective-mismatch":
+        theirs, own = party.collective, blamed.collective
+        return bool(theirs and own and is_in(party, hang.collective) and theirs.differs(own))
     if hang.ranks:
         return not set(hang.ranks).isdisjoint(party.ranks)
     return not is_in(party, hang.collective)
