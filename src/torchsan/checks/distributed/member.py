@@ -135,8 +135,9 @@ class Member:
 
     def stop(self, finding: Finding, *, is_own: bool) -> None:
         self._adopt(finding, is_own=is_own)
-        if self.rank == 0 and self.channel.is_held_by_rank_0:
-            time.sleep(LAST_TURN_SECONDS)  # The store ends with this process.
+        # The store ends with rank 0, or with a node's launcher. Others must read the verdict first.
+        if (self.rank == 0 and self.channel.is_held_by_rank_0) or _has_other_nodes():
+            time.sleep(LAST_TURN_SECONDS)
         self._session.abort()
 
     def _adopt(self, finding: Finding, *, is_own: bool) -> None:
@@ -200,6 +201,10 @@ class Member:
         launched = "TORCHELASTIC_RUN_ID" in os.environ or _has_multiprocessing_parent()
         killed = {} if launched else {r: None for r, s in states.items() if s.ending == "killed"}
         return crashes.report(self._monitor, states, killed)
+
+
+def _has_other_nodes() -> bool:
+    return os.environ.get("GROUP_WORLD_SIZE", "1") != "1"
 
 
 def _has_multiprocessing_parent() -> bool:
